@@ -1,0 +1,27 @@
+"""From a plan's kernels to CUDA source and launch shapes. No JAX.
+
+The generated text is only named constants and index maps; the code is in `_kernels`.
+"""
+
+from tenferro_jax._codegen.direct import direct_launch, empty_sum_launch
+from tenferro_jax._codegen.source import Launch, headers
+from tenferro_jax._codegen.tiled import permute_launch, tiled_launch
+from tenferro_jax._plan.direct import Direct, EmptySum
+from tenferro_jax._plan.permute import Permute
+from tenferro_jax._plan.steps import Kernel
+from tenferro_jax._plan.tiled import Tiled
+
+__all__ = ["Launch", "headers", "launch_of"]
+
+
+def launch_of(kernel: Kernel) -> Launch:
+    match kernel:
+        case Permute():
+            return permute_launch(kernel)
+        case Tiled():
+            return tiled_launch(kernel)
+        case Direct():
+            return direct_launch(kernel)
+        case EmptySum():
+            return empty_sum_launch(kernel)
+    raise TypeError(f"{kernel.strategy} is not a generated kernel")

@@ -1,0 +1,63 @@
+"""Counters and walks, written as the types of index_map.cuh and tile.cuh."""
+
+from collections.abc import Sequence
+
+from tenferro_jax._codegen.source import Members
+from tenferro_jax._plan.banks import Layout
+from tenferro_jax._plan.problem import Axis
+from tenferro_jax._plan.tiles import Counter, Tile, Walk, count_of
+
+
+def index_map(counter: Counter, strides: Sequence[int]) -> str:
+    """The offset at each value of a counter."""
+    digits: list[tuple[int, int]] = []  # count and stride
+    for axis, count, unit in counter:
+        stride = unit * strides[axis]
+        if digits and stride == digits[-1][0] * digits[-1][1]:
+            digits[-1] = digits[-1][0] * count, digits[-1][1]
+        else:
+            digits.append((count, stride))
+
+    largest = sum((count - 1) * stride for count, stride in digits)
+    arguments, divisor = ["u32" if largest < 1 << 31 else "u64"], 1
+    for position, (count, stride) in enumerate(digits, 1):
+        if stride:
+            arguments.append(
+                f"Digit<{divisor}, {count if position < len(digits) else 0}, {stride}>"
+            )
+        divisor *= count
+    return f"Map<{', '.join(arguments)}>"
+
+
+def _map2(counters: tuple[Counter, Counter], strides: Sequence[int]) -> str:
+    return f"Map2<{', '.join(index_map(counter, strides) for counter in counters)}>"
+
+
+def walk_members(
+    axes: Sequence[Axis],
+    tensor: int,
+    tile: Tile,
+    places: tuple[Counter, Counter],
+    walk: Walk,
+    layout: Layout,
+) -> Members:
+    """`places` counts the tiles of the result and of the sum."""
+    strides = [axis.strides[tensor] for axis in axes]
+    elements = walk.threads, walk.steps
+
+    def edge(axis: int, extent: int, starts: tuple[Counter, Counter]) -> str:
+        along = [int(i == axis) for i in range(len(axes))]
+        return f"Edge<{extent}, {_map2(starts, along)}, {_map2(elements, along)}>"
+
+    overshot = [axis for axis, count, unit in walk.steps if count * unit > tile[axis]]
+    walked = sorted({span.axis for counter in elements for span in counter})
+    ragged = [axis for axis in walked if axes[axis].extent % tile[axis]]
+    return {
+        "kThreads": count_of(walk.threads),
+        "kSteps": count_of(walk.steps),
+        "Origin": _map2(places, strides),
+        "Global": _map2(elements, strides),
+        "Shared": _map2(elements, layout.strides),
+        "TileEdges": f"Edges<{', '.join(edge(i, tile[i], ((), ())) for i in overshot)}>",
+        "TensorEdges": f"Edges<{', '.join(edge(i, axes[i].extent, places) for i in ragged)}>",
+    }

@@ -1,0 +1,106 @@
+"""The pieces that every generated translation unit is made of."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import TypeAlias
+
+import numpy as np
+
+from tenferro_jax._plan.problem import Arithmetic
+
+# A number or truth value becomes a constant, a string a type alias, a mapping a nested struct.
+Members: TypeAlias = Mapping[str, "int | str | Members"]
+
+_C_TYPES = {
+    "bool": "bool",
+    "int32": "i32",
+    "int64": "i64",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "Complex<float>",
+    "complex128": "Complex<double>",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel whose parameters are a step's reads, its result and then `constants`."""
+
+    name: str
+    source: str
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int = 0
+    constants: tuple[bytes, ...] = ()
+
+
+@cache
+def headers() -> dict[str, str]:
+    folder = files("tenferro_jax") / "_kernels"
+    return {f.name: f.read_text("utf-8") for f in folder.iterdir() if f.name.endswith(".cuh")}
+
+
+def c_type(dtype: np.dtype) -> str:
+    return _C_TYPES[dtype.name]
+
+
+def _struct(name: str, members: Members) -> list[str]:
+    lines = []
+    for member, value in members.items():
+        if isinstance(value, bool):
+            lines.append(f"static constexpr bool {member} = {str(value).lower()};")
+        elif isinstance(value, int):
+            lines.append(f"static constexpr u32 {member} = {value};")
+        elif isinstance(value, str):
+            lines.append(f"using {member} = {value};")
+        else:
+            lines += _struct(member, value)
+    return [f"struct {name} {{", *(f"  {line}" for line in lines), "};"]
+
+
+def kernel_source(
+    template: str, members: Members, parameters: Mapping[str, str], blocks_per_sm: int = 1
+) -> tuple[str, str]:
+    """The name and source of a kernel that calls `template<P>` from `template.cuh`."""
+    name = f"tenferro_{template}"
+    declared = ", ".join(f"{kind} {parameter}" for parameter, kind in parameters.items())
+    lines = [
+        f'#include "{template}.cuh"',
+        "using namespace tenferro;",
+        *_struct("P", members),
+        f"TF_KERNEL(P::kThreads, {blocks_per_sm}) {name}({declared}) {{",
+        f"  {template}<P>({', '.join(parameters)});",
+        "}\n",
+    ]
+    return name, "\n".join(lines)
+
+
+CONTRACTION_PARAMETERS = {
+    "lhs": "const P::Lhs*",
+    "rhs": "const P::Rhs*",
+    "alpha": "const P::Out*",
+    "beta": "const P::Out*",
+    "out": "P::Out*",
+}
+
+
+def epilogue_members(arithmetic: Arithmetic) -> Members:
+    return {
+        "Out": c_type(arithmetic.dtypes[-1]),
+        "kScales": arithmetic.scales,
+        "kAccumulates": arithmetic.accumulates,
+    }
+
+
+def arithmetic_members(arithmetic: Arithmetic, real: np.dtype) -> Members:
+    return {
+        "Lhs": c_type(arithmetic.dtypes[0]),
+        "Rhs": c_type(arithmetic.dtypes[1]),
+        "Real": c_type(real),
+        "Sum": "Complex<Real>" if max(arithmetic.parts) == 2 else "Real",
+        "kConjugateLhs": arithmetic.conjugate[0],
+        "kConjugateRhs": arithmetic.conjugate[1],
+        **epilogue_members(arithmetic),
+    }

@@ -1,0 +1,60 @@
+// Every instruction that plain C++ cannot express. The tests run the other headers on the host
+// by replacing this one.
+#pragma once
+
+#define TF_INLINE __device__ __forceinline__
+
+// A kernel that would spill registers is compiled again with TF_FEWER_BLOCKS raised.
+#define TF_KERNEL(threads, blocks_per_sm)  \
+  extern "C" __global__ __launch_bounds__( \
+      threads, (blocks_per_sm > TF_FEWER_BLOCKS ? blocks_per_sm - TF_FEWER_BLOCKS : 1)) void
+
+namespace tenferro {
+
+TF_INLINE char* shared_memory() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+// Starts a copy from global to shared memory; writes zero, and reads nothing, unless `valid`.
+template <class T>
+TF_INLINE void copy_async(T* shared, const T* global, bool valid) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) >= 4) {
+    const auto address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(global),
+                 "n"(sizeof(T)), "r"(valid ? unsigned{sizeof(T)} : 0u));
+  } else
+#endif
+  {
+    *shared = valid ? *global : T{};
+  }
+}
+
+// Closes a group of this thread's copies.
+TF_INLINE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but this thread's `Pending` latest groups.
+template <int Pending>
+TF_INLINE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
+// A warp's C += A B on the FP64 tensor cores of sm_90, with A 16x4 and B 4x8. Lane 4g + t holds
+// A[g][t], A[g+8][t] and B[t][g]; and C[g][2t], C[g][2t+1], C[g+8][2t] and C[g+8][2t+1].
+TF_INLINE void mma_16x8x4(double& c0, double& c1, double& c2, double& c3, double a0, double a1,
+                          double b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+      "{%0,%1,%2,%3};"
+      : "+d"(c0), "+d"(c1), "+d"(c2), "+d"(c3)
+      : "d"(a0), "d"(a1), "d"(b));
+}
+
+}  // namespace tenferro

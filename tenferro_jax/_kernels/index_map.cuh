@@ -1,0 +1,51 @@
+// Maps from counters to offsets, fixed at compile time. The planner works them out; with an
+// unrolled counter they fold into the immediate offsets of loads and stores.
+#pragma once
+
+#include "scalar.cuh"
+
+namespace tenferro {
+
+// One mixed-radix digit of an index, times a stride. Extent 0 marks the leading digit.
+template <u32 Divisor, u32 Extent, u64 Stride>
+struct Digit {
+  template <class Offset>
+  static TF_INLINE Offset at(u32 index) {
+    u32 digit = index / Divisor;
+    if constexpr (Extent != 0) digit %= Extent;
+    return Offset{digit} * Offset{Stride};
+  }
+
+  // Whether adding a multiple of Step to an index below Step never carries across this digit.
+  template <u32 Step>
+  static constexpr bool kSplitsAt =
+      (Step % Divisor == 0 || Divisor % Step == 0) &&
+      (Divisor * Extent % Step == 0 || Step % (Divisor * (Extent ? Extent : 1)) == 0);
+};
+
+template <class Offset, class... Digits>
+struct Map {
+  static TF_INLINE Offset at([[maybe_unused]] u32 index) {
+    return (Offset{0} + ... + Digits::template at<Offset>(index));
+  }
+
+  // at(first + i * Step) for first < Step, as a run-time part plus a constant where possible.
+  template <u32 Step>
+  static TF_INLINE Offset at(u32 first, u32 i) {
+    if constexpr ((Digits::template kSplitsAt<Step> && ...)) {
+      return at(first) + at(i * Step);
+    } else {
+      return at(first + i * Step);
+    }
+  }
+};
+
+// A map of two counters.
+template <class FirstMap, class SecondMap>
+struct Map2 {
+  using First = FirstMap;
+  using Second = SecondMap;
+  static TF_INLINE u32 at(u32 first, u32 second) { return First::at(first) + Second::at(second); }
+};
+
+}  // namespace tenferro

@@ -1,0 +1,24 @@
+// A permutation of axes: each block reads a tile in the source's order and writes it in the
+// result's.
+#pragma once
+
+#include "tile.cuh"
+
+namespace tenferro {
+
+template <class P>
+TF_INLINE void permute(const typename P::Element* __restrict__ source,
+                       typename P::Element* __restrict__ result) {
+  using Element = typename P::Element;
+  Element* copy = reinterpret_cast<Element*>(shared_memory());
+  const Place place{blockIdx.x, 0};
+  load_tile<typename P::SourceWalk>(copy, source, place);
+  commit_copies();
+  wait_for_copies<0>();
+  __syncthreads();
+  store_tile<typename P::ResultWalk>(result, copy, place, [](Element& element, Element value) {
+    element = conjugate_if<P::kConjugate>(value);
+  });
+}
+
+}  // namespace tenferro

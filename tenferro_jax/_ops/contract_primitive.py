@@ -1,0 +1,176 @@
+"""The primitive behind every contraction.
+
+Its operands are `lhs, rhs`, optionally `alpha`, and after that optionally `beta, into`; the last
+three have the result's dtype. Labels are small integers. Any label may repeat in a tensor (a
+diagonal) or occur in one tensor only (a sum, or in the result a broadcast), so the derivative of
+a contraction is again a contraction.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad, batching
+
+from tenferro_jax._ops import contract_portable as portable
+from tenferro_jax._ops.contract_portable import Labels
+from tenferro_jax._ops.primitive import Op, bind, define, retyped
+from tenferro_jax._plan.contract import plan_contraction
+from tenferro_jax._plan.problem import Arithmetic, contraction_of
+from tenferro_jax._plan.steps import Plan
+from tenferro_jax._plan.target import Target
+
+
+def bind_contract(
+    lhs: Any,
+    rhs: Any,
+    *scaling: Any,
+    labels: Sequence[Sequence[Hashable]],
+    shape: Sequence[int],
+    dtype: np.dtype,
+    conj: Sequence[bool] = (False, False),
+    allow_tf32: bool = False,
+) -> jax.Array:
+    """`labels` holds those of lhs, rhs and the result; `shape` and `dtype` are the result's."""
+    numbers: dict[Hashable, int] = {}
+    return bind(
+        contract_p,
+        lhs,
+        rhs,
+        *scaling,
+        labels=tuple(tuple(numbers.setdefault(x, len(numbers)) for x in term) for term in labels),
+        shape=tuple(shape),
+        dtype=dtype,
+        conj=(conj[0] and lhs.dtype.kind == "c", conj[1] and rhs.dtype.kind == "c"),
+        allow_tf32=allow_tf32 and dtype in (np.float32, np.complex64),
+    )
+
+
+def _result_type(*operands: Any, shape: tuple[int, ...], dtype: np.dtype, **_: Any) -> Any:
+    on_a_mesh = [operand for operand in operands if not operand.sharding.mesh.empty]
+    return retyped((on_a_mesh or operands)[0], shape, dtype=dtype, weak_type=False)
+
+
+def _portable(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    *scaling: jax.Array,
+    labels: tuple[Labels, ...],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    conj: tuple[bool, bool],
+    allow_tf32: bool,
+) -> jax.Array:
+    *inputs, out = labels
+    kept = tuple(label for label in dict.fromkeys(out) if any(label in term for term in inputs))
+    real = Arithmetic((lhs.dtype, rhs.dtype, dtype)).real_dtype
+    lhs, rhs = (x.conj() if flag else x for x, flag in zip((lhs, rhs), conj, strict=True))
+    result = portable.cast(portable.product(lhs, rhs, (*inputs, kept), real, allow_tf32), dtype)
+    if scaling and lhs.size and rhs.size:
+        result = portable.scale(scaling[0], result)
+    result = portable.spread(result, kept, out, shape)
+    return portable.accumulate(result, *scaling[1:]) if scaling[1:] else result
+
+
+def _plan(
+    target: Target,
+    lhs: Any,
+    rhs: Any,
+    *scaling: Any,
+    labels: tuple[Labels, ...],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    conj: tuple[bool, bool],
+    allow_tf32: bool,
+) -> Plan:
+    dtypes = lhs.dtype, rhs.dtype, dtype
+    arithmetic = Arithmetic(dtypes, conj, len(scaling) > 0, len(scaling) > 1, allow_tf32)
+    problem = contraction_of(
+        (labels[0], lhs.shape), (labels[1], rhs.shape), (labels[2], shape), arithmetic
+    )
+    return plan_contraction(problem, target)
+
+
+def _scaled(factor: Any, x: Any) -> jax.Array:
+    axes = range(x.ndim)
+    return bind_contract(x, factor, labels=(axes, (), axes), shape=x.shape, dtype=x.dtype)
+
+
+def _inner(a: Any, b: Any) -> jax.Array:
+    axes = range(a.ndim)
+    return bind_contract(a, b, labels=(axes, axes, ()), shape=(), dtype=a.dtype)
+
+
+# The tangent that each operand contributes. They are summed by JAX.
+_TANGENTS = (
+    lambda dot, lhs, rhs, *rest, **params: bind_contract(dot, rhs, *rest[:1], **params),
+    lambda dot, lhs, rhs, *rest, **params: bind_contract(lhs, dot, *rest[:1], **params),
+    lambda dot, lhs, rhs, *rest, **params: _scaled(dot, bind_contract(lhs, rhs, **params)),
+    lambda dot, lhs, rhs, alpha, beta, into, **params: _scaled(dot, into),
+    lambda dot, lhs, rhs, alpha, beta, into, **params: _scaled(beta, dot),
+)
+
+
+def _transpose_rule(cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
+    results: list[Any] = [None] * len(operands)
+    if isinstance(cotangent, ad.Zero):
+        return results
+    lhs, rhs, alpha, beta, into = (*operands, None, None, None)[:5]
+    if ad.is_undefined_primal(alpha):
+        results[2] = _inner(cotangent, bind_contract(lhs, rhs, **params))
+    if ad.is_undefined_primal(beta):
+        results[3] = _inner(cotangent, into)
+    if ad.is_undefined_primal(into):
+        results[4] = _scaled(beta, cotangent)
+
+    labels, conj = params["labels"], params["conj"]
+    for side, other in ((0, 1), (1, 0)):
+        if ad.is_undefined_primal(operands[side]):
+            aval = operands[side].aval
+            # The transpose of a conjugation is a conjugation, here of the whole product.
+            results[side] = bind_contract(
+                cotangent if alpha is None else _scaled(alpha, cotangent),
+                operands[other],
+                labels=(labels[2], labels[other], labels[side]),
+                shape=aval.shape,
+                dtype=aval.dtype,
+                conj=(conj[side], conj[side] != conj[other]),
+                allow_tf32=params["allow_tf32"],
+            )
+    return results
+
+
+def _batching_rule(
+    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
+) -> tuple[jax.Array, int | None]:
+    if all(dim is None for dim in dims):
+        return bind_contract(*operands, **params), None
+    labels = [list(term) for term in params["labels"]]
+    for term, dim in zip(labels, (*dims[:2], 0), strict=True):
+        if dim is not None:
+            term.insert(dim, "mapped")
+    shape = (axis.size, *params["shape"])
+    params = {**params, "labels": labels, "shape": shape}
+
+    lhs, rhs, *scaling = operands
+    if len(scaling) == 3:
+        scaling[2] = batching.bdim_at_front(scaling[2], dims[4], axis.size)
+    if all(dim is None for dim in dims[2:4]):
+        return bind_contract(lhs, rhs, *scaling, **params), 0
+
+    # The kernels take one alpha and one beta, so mapped ones are applied afterwards.
+    alpha, *beta = (jnp.reshape(x, (-1,) + (1,) * (len(shape) - 1)) for x in scaling[:2])
+    result = bind_contract(lhs, rhs, **params)
+    if lhs.size and rhs.size:
+        result = portable.scale(alpha, result)
+    return (portable.accumulate(result, beta[0], scaling[2]) if beta else result), 0
+
+
+contract_p = define(
+    Op("tenferro_contract", ("lhs", "rhs", "alpha", "beta", "into"), _result_type, _portable, _plan)
+)
+ad.defjvp(contract_p, *_TANGENTS)
+ad.primitive_transposes[contract_p] = _transpose_rule
+batching.fancy_primitive_batchers[contract_p] = _batching_rule

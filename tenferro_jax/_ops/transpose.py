@@ -1,0 +1,71 @@
+"""`transpose` and its primitive."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import ad, batching
+from jax.typing import ArrayLike
+
+from tenferro_jax._ops.arguments import as_array, axis_list, flag
+from tenferro_jax._ops.primitive import Op, bind, define, retyped
+from tenferro_jax._plan.permute import plan_permutation
+from tenferro_jax._plan.problem import Permutation, axes_of
+from tenferro_jax._plan.steps import Plan
+from tenferro_jax._plan.target import Target
+
+
+def transpose(x: ArrayLike, axes: Sequence[int] | None = None, *, conj: bool = False) -> jax.Array:
+    """Permutes the axes of `x`, reversing them by default, and conjugates it if `conj`.
+
+    Takes every dtype of whole bytes and keeps every bit.
+    """
+    x = as_array("transpose", "x", x)
+    if not isinstance(x.dtype, np.dtype) or _is_sub_byte(x.dtype):
+        raise TypeError(f"transpose: x must have a numeric dtype of whole bytes, got {x.dtype}")
+    order = axis_list("transpose", "axes", range(x.ndim)[::-1] if axes is None else axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ValueError(f"transpose: axes must name all {x.ndim} axes of x, got {axes}")
+    conj = flag("transpose", "conj", conj) and x.dtype.kind == "c"
+    return bind(transpose_p, x, axes=order, conj=conj)
+
+
+def _is_sub_byte(dtype: np.dtype) -> bool:
+    return dtype.kind != "b" and jax.dtypes.itemsize_bits(dtype) % 8 != 0
+
+
+def _result_type(x: Any, *, axes: tuple[int, ...], conj: bool) -> Any:
+    return retyped(x, [x.shape[axis] for axis in axes])
+
+
+def _portable(x: jax.Array, *, axes: tuple[int, ...], conj: bool) -> jax.Array:
+    result = jax.lax.transpose(x, axes)
+    return jax.lax.conj(result) if conj else result
+
+
+def _plan(target: Target, x: Any, *, axes: tuple[int, ...], conj: bool) -> Plan:
+    result = axes, [x.shape[axis] for axis in axes]
+    return plan_permutation(Permutation(axes_of((range(x.ndim), x.shape), result), x.dtype, conj))
+
+
+def _transpose_rule(cotangent: Any, x: Any, *, axes: tuple[int, ...], conj: bool) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None]
+    inverse = tuple(sorted(range(len(axes)), key=axes.__getitem__))
+    return [bind(transpose_p, cotangent, axes=inverse, conj=conj)]
+
+
+def _batching_rule(
+    _: Any, operands: Sequence[Any], dims: Sequence[Any], *, axes: tuple[int, ...], conj: bool
+) -> tuple[jax.Array, int | None]:
+    (x,), (dim,) = operands, dims
+    if dim is not None:
+        axes = (dim, *(axis + (axis >= dim) for axis in axes))
+    return bind(transpose_p, x, axes=axes, conj=conj), None if dim is None else 0
+
+
+transpose_p = define(Op("tenferro_transpose", ("source",), _result_type, _portable, _plan))
+ad.defjvp(transpose_p, lambda tangent, x, **params: bind(transpose_p, tangent, **params))
+ad.primitive_transposes[transpose_p] = _transpose_rule
+batching.fancy_primitive_batchers[transpose_p] = _batching_rule

@@ -1,0 +1,1 @@
+"""Pure functions from shapes to frozen plans and their cost. No JAX, no CUDA."""

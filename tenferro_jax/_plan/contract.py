@@ -1,0 +1,146 @@
+"""Choosing how to run a contraction."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+from tenferro_jax._plan import gemm
+from tenferro_jax._plan.direct import EmptySum, direct_kernel, is_small
+from tenferro_jax._plan.problem import (
+    LHS,
+    OUT,
+    RHS,
+    Arithmetic,
+    Axis,
+    Contraction,
+    Role,
+    merge_axes,
+)
+from tenferro_jax._plan.steps import Buffer, Constant, Kernel, Plan, Step
+from tenferro_jax._plan.target import Target
+from tenferro_jax._plan.tiled import tiled_kernel
+from tenferro_jax._plan.tiled_cost import tiled_seconds
+from tenferro_jax._plan.tiled_search import Tiling, tilings
+
+
+class Candidate(NamedTuple):
+    seconds: float  # an estimate
+    build: Callable[[], Plan | None]  # None if, once padded, it does not fit the GPU
+
+
+@lru_cache(maxsize=4096)
+def plan_contraction(problem: Contraction, target: Target) -> Plan:
+    if problem.sizes[OUT] == 0:
+        return Plan()
+    if 0 in problem.sizes:
+        return Plan((_empty_sum(problem),))
+    if is_small(problem):
+        return Plan(_final_steps(problem, direct_kernel(problem, target), ("lhs", "rhs")))
+    ranked = sorted(candidates(problem, target), key=lambda candidate: candidate.seconds)
+    return next(plan for candidate in ranked if (plan := candidate.build()))
+
+
+def candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
+    """Every specialised way to run a contraction that is not empty."""
+    names = ("lhs", "rhs")
+    if problem.extents[Role.COLUMN] > problem.extents[Role.ROW] or (
+        problem.extents[Role.COLUMN] == problem.extents[Role.ROW]
+        and problem.tensor_bytes[RHS] > problem.tensor_bytes[LHS]
+    ):
+        problem, names = _swapped(problem), ("rhs", "lhs")
+
+    for tiling in tilings(problem, target):
+        seconds = tiled_seconds(problem, tiling, target)
+        yield Candidate(seconds, partial(_tiled_plan, problem, tiling, target, names))
+
+    if gemm.suits_cublas(problem):
+        layout = gemm.best_layout(problem, target)
+        memory_bound = problem.bytes / target.bandwidth > problem.flops / gemm.peak_flops(
+            problem, target
+        )
+        if all(layout.in_place) or not memory_bound:
+            seconds = gemm.gemm_seconds(problem, layout, target)
+            yield Candidate(seconds, partial(gemm.gemm_plan, problem, layout, target, names))
+
+
+def _swapped(problem: Contraction) -> Contraction:
+    def swap(values: Sequence) -> tuple:
+        return (values[RHS], values[LHS], *values[OUT:])
+
+    arithmetic = problem.arithmetic
+    return Contraction(
+        merge_axes(Axis(extent, swap(strides)) for extent, strides in problem.axes),
+        swap(problem.sizes),
+        replace(arithmetic, dtypes=swap(arithmetic.dtypes), conjugate=swap(arithmetic.conjugate)),
+    )
+
+
+def _result(problem: Contraction, name: str = "result") -> Buffer:
+    return Buffer(name, problem.sizes[OUT], problem.arithmetic.dtypes[OUT])
+
+
+def _empty_sum(problem: Contraction, name: str = "result") -> Step:
+    # Not even an infinite alpha changes an empty sum.
+    kernel = EmptySum(replace(problem, arithmetic=replace(problem.arithmetic, scales=False)))
+    beta, into = ("beta", "into") if problem.arithmetic.accumulates else (None, None)
+    return Step(kernel, (beta,), _result(problem, name), into)
+
+
+def _final_steps(problem: Contraction, kernel: Kernel, names: Sequence[str]) -> tuple[Step, ...]:
+    """The steps by which a kernel of ours writes the result."""
+    arithmetic = problem.arithmetic
+    beta, into = ("beta", "into") if arithmetic.accumulates else (None, None)
+    before: tuple[Step, ...] = ()
+    if problem.elements(OUT) < problem.sizes[OUT]:  # it writes a diagonal only
+        before, into = (_empty_sum(problem, "background"),), "background"
+    reads = (*names, "alpha" if arithmetic.scales else None, beta)
+    return (*before, Step(kernel, reads, _result(problem), into))
+
+
+def _tiled_plan(
+    problem: Contraction, tiling: Tiling, target: Target, names: Sequence[str]
+) -> Plan | None:
+    if tiling.parts == 1:
+        kernel = tiled_kernel(problem, tiling, target)
+        return Plan(_final_steps(problem, kernel, names)) if kernel.resident_blocks else None
+
+    one_part, total = _split(problem, tiling.parts)
+    kernel = tiled_kernel(one_part, tiling, target)
+    if not kernel.resident_blocks:
+        return None
+    parts = Buffer("parts", total.sizes[LHS], total.arithmetic.dtypes[LHS])
+    return Plan(
+        (
+            Step(kernel, (*names, None, None), parts),
+            *_final_steps(total, direct_kernel(total, target), ("parts", "one")),
+        ),
+        (Constant("one", 1, total.arithmetic.dtypes[RHS]),),
+    )
+
+
+def _split(problem: Contraction, parts: int) -> tuple[Contraction, Contraction]:
+    """One part of a split sum, written densely, and the contraction that adds the parts up."""
+    part_axes, total_axes, size = [], [], 1
+    for extent, (lhs, rhs, out) in problem.axes:
+        part_axes.append(Axis(extent, (lhs, rhs, size if out else 0)))
+        if out:
+            total_axes.append(Axis(extent, (size, 0, out)))
+            size *= extent
+    total_axes.append(Axis(parts, (size, 0, 0)))
+
+    arithmetic = problem.arithmetic
+    dtype = arithmetic.dtypes[OUT]
+    adding = Arithmetic(
+        (dtype, dtype.type().real.dtype, dtype),
+        scales=arithmetic.scales,
+        accumulates=arithmetic.accumulates,
+    )
+    return (
+        Contraction(
+            tuple(part_axes),
+            (problem.sizes[LHS], problem.sizes[RHS], size),
+            replace(arithmetic, scales=False, accumulates=False),
+        ),
+        Contraction(merge_axes(total_axes), (parts * size, 1, problem.sizes[OUT]), adding),
+    )

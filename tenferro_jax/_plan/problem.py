@@ -1,0 +1,155 @@
+"""Canonical descriptions of the work: axes with strides, free of labels.
+
+Unit axes are dropped and axes that are adjacent in every tensor are merged, so equal problems
+compare equal and share a kernel.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+SOURCE, RESULT = 0, 1  # the tensors of a permutation
+LHS, RHS, OUT = 0, 1, 2  # the tensors of a contraction
+
+Labelled = tuple[Sequence[Hashable], Sequence[int]]  # a row-major tensor's labels and shape
+
+
+class Axis(NamedTuple):
+    extent: int
+    strides: tuple[int, ...]  # in elements, one for each tensor; 0 where the axis is absent
+
+
+def merge_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """The fewest axes that visit the same elements, the last tensor's innermost first."""
+    merged: list[Axis] = []
+    for axis in sorted(axes, key=lambda axis: axis.strides[::-1]):
+        if axis.extent == 1:
+            continue
+        for position, inner in enumerate(merged):
+            if axis.strides == tuple(stride * inner.extent for stride in inner.strides):
+                merged[position] = Axis(inner.extent * axis.extent, inner.strides)
+                break
+        else:
+            merged.append(axis)
+    return tuple(merged)
+
+
+def axes_of(*tensors: Labelled) -> tuple[Axis, ...]:
+    """One axis for each label. A label that repeats in a tensor walks its diagonal."""
+    extents: dict[Hashable, int] = {}
+    strides: dict[Hashable, list[int]] = {}
+    for tensor, (labels, shape) in enumerate(tensors):
+        stride = 1
+        for label, extent in zip(reversed(labels), reversed(shape), strict=True):
+            extents[label] = extent
+            strides.setdefault(label, [0] * len(tensors))[tensor] += stride
+            stride *= extent
+    return merge_axes(Axis(extents[label], tuple(strides[label])) for label in extents)
+
+
+@dataclass(frozen=True)
+class Permutation:
+    axes: tuple[Axis, ...]
+    dtype: np.dtype
+    conjugate: bool = False
+
+    @property
+    def size(self) -> int:
+        return prod(axis.extent for axis in self.axes)
+
+
+class Role(Enum):
+    """The part that an axis plays when a contraction is seen as a batch of matrix products."""
+
+    BATCH = "batch"
+    ROW = "row"
+    COLUMN = "column"
+    DEPTH = "depth"
+
+
+ROLES_IN = {
+    LHS: (Role.BATCH, Role.ROW, Role.DEPTH),
+    RHS: (Role.BATCH, Role.COLUMN, Role.DEPTH),
+    OUT: (Role.BATCH, Role.ROW, Role.COLUMN),
+}
+
+
+def _role(axis: Axis) -> Role:
+    lhs, rhs, out = axis.strides
+    if not out:
+        return Role.DEPTH
+    if not rhs:
+        return Role.ROW
+    return Role.BATCH if lhs else Role.COLUMN
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """out = alpha * op(lhs) . op(rhs) + beta * out, apart from the shapes."""
+
+    dtypes: tuple[np.dtype, np.dtype, np.dtype]
+    conjugate: tuple[bool, bool] = (False, False)
+    scales: bool = False  # there is an alpha
+    accumulates: bool = False  # there are a beta and an `into`
+    allow_tf32: bool = False
+
+    @cached_property
+    def real_dtype(self) -> np.dtype:
+        """The real type in which products are formed: integers adopt a float's precision."""
+        floats = [np.finfo(dtype).dtype for dtype in self.dtypes if dtype.kind in "fc"]
+        return np.result_type(*(floats or self.dtypes))
+
+    @cached_property
+    def parts(self) -> tuple[int, int]:
+        """The real numbers in an element of each operand."""
+        lhs, rhs, _ = (2 if dtype.kind == "c" else 1 for dtype in self.dtypes)
+        return lhs, rhs
+
+
+@dataclass(frozen=True)
+class Contraction:
+    axes: tuple[Axis, ...]
+    sizes: tuple[int, int, int]  # elements in each buffer, off-diagonal ones included
+    arithmetic: Arithmetic
+
+    @cached_property
+    def roles(self) -> tuple[Role, ...]:
+        return tuple(map(_role, self.axes))
+
+    @cached_property
+    def extents(self) -> dict[Role, int]:
+        return {role: prod(self.axes[i].extent for i in self.axes_in(role)) for role in Role}
+
+    def axes_in(self, *roles: Role) -> list[int]:
+        return [i for i, role in enumerate(self.roles) if role in roles]
+
+    def elements(self, tensor: int) -> int:
+        """The distinct elements of a tensor that the contraction touches."""
+        return prod(axis.extent for axis in self.axes if axis.strides[tensor])
+
+    def itemsize(self, tensor: int) -> int:
+        return self.arithmetic.dtypes[tensor].itemsize
+
+    @cached_property
+    def tensor_bytes(self) -> tuple[int, ...]:
+        return tuple(self.elements(t) * self.itemsize(t) for t in (LHS, RHS, OUT))
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.tensor_bytes) + self.arithmetic.accumulates * self.tensor_bytes[OUT]
+
+    @property
+    def flops(self) -> int:
+        return 2 * prod(self.arithmetic.parts) * prod(self.extents.values())
+
+
+def contraction_of(
+    lhs: Labelled, rhs: Labelled, out: Labelled, arithmetic: Arithmetic
+) -> Contraction:
+    sizes = prod(lhs[1]), prod(rhs[1]), prod(out[1])
+    return Contraction(axes_of(lhs, rhs, out) if all(sizes) else (), sizes, arithmetic)

@@ -1,0 +1,62 @@
+"""What the planner knows about a GPU architecture.
+
+The figures describe the flagship card of each architecture. A plan therefore depends on the
+architecture alone, and is the same whether or not a GPU is present.
+"""
+
+from dataclasses import dataclass, replace
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    threads_per_sm: int
+    shared_per_sm: int  # bytes
+    clock: float  # Hz
+    bandwidth: float  # bytes per second that a copy reads plus writes
+    # Multiply-adds per clock and multiprocessor.
+    fp32_rate: int
+    fp64_rate: int
+    fp64_tensor_rate: int = 0
+
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.capability}"
+
+    @property
+    def has_tensor_engine(self) -> bool:
+        """Whether our kernels use the FP64 tensor cores, whose instruction is sm_90's."""
+        return self.capability == 90
+
+    def resident_blocks(self, threads: int, shared_bytes: int, registers: int) -> int:
+        """How many such blocks a multiprocessor holds; 0 if one does not fit."""
+        return min(
+            16,
+            self.threads_per_sm // threads,
+            self.shared_per_sm // (shared_bytes + KIB),  # the driver reserves 1 KiB a block
+            64 * KIB // (threads * -(-registers // 8) * 8),
+        )
+
+
+OLDEST_CAPABILITY = 75
+
+_KNOWN = {
+    target.capability: target
+    for target in (
+        Target(75, 68, 1024, 64 * KIB, 1.55e9, 0.55e12, 64, 2),
+        Target(80, 108, 2048, 164 * KIB, 1.41e9, 1.7e12, 64, 32, 64),
+        Target(86, 82, 1536, 100 * KIB, 1.7e9, 0.85e12, 128, 2),
+        Target(89, 128, 1536, 100 * KIB, 2.5e9, 0.92e12, 128, 2),
+        Target(90, 132, 2048, 228 * KIB, 1.85e9, 3.0e12, 128, 64, 128),
+        Target(100, 148, 2048, 228 * KIB, 1.9e9, 6.8e12, 128, 64, 64),
+        Target(120, 170, 1536, 100 * KIB, 2.4e9, 1.55e12, 128, 2),
+    )
+}
+
+
+def target_for(capability: int) -> Target:
+    """An architecture that is not listed gets limits that all since sm_80 meet."""
+    return _KNOWN.get(capability) or replace(_KNOWN[86], capability=capability)

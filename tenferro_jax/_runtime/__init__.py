@@ -1,0 +1,1 @@
+"""Compiling kernels, caching them, and turning a plan into XLA custom calls."""

@@ -1,0 +1,113 @@
+"""A plan's steps as XLA custom calls. docs/architecture.md describes their payloads."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
+from typing import Any
+
+import jax
+import numpy as np
+
+from tenferro_jax._codegen import launch_of
+from tenferro_jax._plan.gemm import Gemm
+from tenferro_jax._plan.steps import Plan, Step
+from tenferro_jax._plan.target import Target
+from tenferro_jax._runtime.compiler import CompileError, cubin_for
+from tenferro_jax._runtime.device import local_capability
+from tenferro_jax._runtime.libraries import load_cublas
+
+PAYLOAD_VERSION = 1
+
+Buffers = Mapping[str, Any]
+
+
+class _Source(IntEnum):
+    """Where a kernel parameter comes from; mirrors ffi/launch.cc."""
+
+    OPERAND = 0
+    RESULT = 1
+    CONSTANT = 2
+
+
+def register_targets() -> None:
+    """Touches neither a backend nor the driver: JAX queues the handlers until CUDA starts."""
+    if sys.platform == "linux":
+        from tenferro_jax._runtime import _ffi
+
+        for name, stages in _ffi.targets().items():
+            jax.ffi.register_ffi_target(name, stages, platform="CUDA")
+
+
+def run_plan(plan: Plan, operands: Buffers, run_step: Callable[[Step, Buffers], Any]) -> Any:
+    """The flat result of a plan that has steps."""
+    buffers = {name: operand.reshape(-1) for name, operand in operands.items()}
+    buffers |= {name: np.full(1, value, dtype) for name, value, dtype in plan.constants}
+    for step in plan.steps:
+        buffers[step.writes.name] = run_step(step, buffers)
+    return buffers[plan.steps[-1].writes.name]
+
+
+def call_step(op: str, target: Target, step: Step, buffers: Buffers) -> jax.Array:
+    """Traces one step's custom call. `op` names it in errors."""
+    operands = [buffers[name] for name in step.reads if name is not None]
+    aliases = {}
+    if step.overwrites is not None:
+        aliases[len(operands)] = 0
+        operands.append(buffers[step.overwrites])
+    results = [jax.ShapeDtypeStruct((step.writes.size,), step.writes.dtype)]
+
+    if isinstance(step.kernel, Gemm):
+        name, payload = "tenferro_gemm", _gemm_payload(step.kernel)
+        results.append(jax.ShapeDtypeStruct((step.scratch_bytes,), np.uint8))
+    else:
+        name, payload = "tenferro_launch", _launch_payload(op, target, step)
+    call = jax.ffi.ffi_call(name, results, input_output_aliases=aliases)
+    return call(*operands, version=np.int64(PAYLOAD_VERSION), op=op, **payload)[0]
+
+
+def _integers(values: Sequence[int]) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+def _gemm_payload(kernel: Gemm) -> dict[str, Any]:
+    if local_capability() is not None:  # lowering for another machine needs no cuBLAS here
+        load_cublas()
+    return {
+        "sizes": _integers(kernel.sizes),
+        "operations": _integers(kernel.operations),
+        "leading": _integers(kernel.leading),
+        "batch_strides": _integers(kernel.batch_strides),
+        "scaled": kernel.problem.arithmetic.scales,
+        "allow_tf32": kernel.problem.arithmetic.allow_tf32,
+    }
+
+
+def _launch_payload(op: str, target: Target, step: Step) -> dict[str, Any]:
+    launch = launch_of(step.kernel)
+    try:
+        cubin = cubin_for(launch.source, target.arch)
+    except CompileError as error:
+        raise CompileError(f"{op}: {error}") from None
+
+    constants = bytes(8)  # a null pointer
+    parameters, operands = [], 0
+    for name in step.reads:
+        parameters.append((_Source.CONSTANT, 0) if name is None else (_Source.OPERAND, operands))
+        operands += name is not None
+    parameters.append((_Source.RESULT, 0))
+    for constant in launch.constants:
+        parameters.append((_Source.CONSTANT, len(constants)))
+        constants += constant
+    sources, positions = zip(*parameters, strict=True)
+    return {
+        "kernel": launch.name,
+        "arch": target.arch,
+        "key": f"{cubin.key}:{launch.shared_bytes}",
+        "image": cubin.image,
+        "grid": _integers(launch.grid),
+        "block": _integers((launch.threads, 1, 1)),
+        "shared_bytes": np.int64(launch.shared_bytes),
+        "sources": _integers(sources),
+        "positions": _integers(positions),
+        "constants": constants,
+    }

@@ -1,0 +1,102 @@
+"""CUDA source to cubin, by NVRTC, through the caches."""
+
+import hashlib
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tenferro_jax._codegen import headers
+from tenferro_jax._runtime.cache import DiskCache, MemoryCache, cache_root
+from tenferro_jax._runtime.libraries import nvrtc
+
+# NVRTC's own cache would initialise the driver, and ours makes it redundant.
+_OPTIONS = ("--std=c++17", "--no-cache", "--ptxas-options=--verbose")
+_FEWER_BLOCKS = (0, 1, 3, 32)
+
+_memory = MemoryCache()
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+class Cubin(NamedTuple):
+    key: str
+    image: bytes
+
+
+class Compiled(NamedTuple):
+    image: bytes
+    log: str
+
+    @property
+    def spills(self) -> bool:
+        return re.search(r"\b[1-9]\d* bytes spill", self.log) is not None
+
+
+def cubin_for(source: str, arch: str) -> Cubin:
+    key = hashlib.sha256(f"{_toolchain_digest()}\n{arch}\n{source}".encode()).hexdigest()
+    image = _memory.get(key)
+    if image is None:
+        disk = _disk_cache(cache_root())
+        image = disk.get(key)
+        if image is None:
+            image = compile_source(source, arch).image
+            disk.put(key, image)
+        _memory.put(key, image)
+    return Cubin(key, image)
+
+
+def compile_source(source: str, arch: str) -> Compiled:
+    """Gives up resident blocks, and so gains registers, until nothing spills."""
+    for fewer in _FEWER_BLOCKS:
+        options = (*_OPTIONS, f"--gpu-architecture={arch}", f"-DTF_FEWER_BLOCKS={fewer}")
+        compiled = _run_nvrtc(source, options)
+        if not compiled.spills:
+            break
+    return compiled
+
+
+@cache
+def _disk_cache(root: Path) -> DiskCache:
+    return DiskCache(root)
+
+
+@cache
+def _toolchain_digest() -> str:
+    described = [_checked(nvrtc().nvrtcVersion()), _OPTIONS, _FEWER_BLOCKS, headers()]
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
+
+
+def _checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
+    status, *values = returned
+    if status != nvrtc().nvrtcResult.NVRTC_SUCCESS:
+        raise CompileError(f"NVRTC failed with {status.name}")
+    return tuple(values)
+
+
+def _run_nvrtc(source: str, options: tuple[str, ...]) -> Compiled:
+    api = nvrtc()
+    names = [name.encode() for name in headers()]
+    texts = [text.encode() for text in headers().values()]
+    (program,) = _checked(
+        api.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
+    )
+
+    def output(get_size: Any, get_content: Any) -> bytes:
+        (size,) = _checked(get_size(program))
+        content = bytearray(size)
+        _checked(get_content(program, content))
+        return bytes(content)
+
+    try:
+        (status,) = api.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status != api.nvrtcResult.NVRTC_SUCCESS:
+            raise CompileError(f"NVRTC failed with {status.name} ({' '.join(options)}):\n{text}")
+        return Compiled(output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), text)
+    finally:
+        api.nvrtcDestroyProgram(program)

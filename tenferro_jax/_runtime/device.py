@@ -1,0 +1,38 @@
+"""Which GPU architecture to plan and compile for."""
+
+import os
+import re
+from functools import cache
+
+import jax
+
+from tenferro_jax._plan.target import OLDEST_CAPABILITY, Target, target_for
+
+_DEFAULT_ARCH = "sm_90"
+
+
+@cache
+def local_capability() -> int | None:
+    """The compute capability of this process's first GPU, such as 90; None with no GPU."""
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+    major, minor = device.compute_capability.split(".")
+    return 10 * int(major) + int(minor)
+
+
+def current_target() -> Target:
+    capability = local_capability()
+    if capability is None:
+        arch = os.environ.get("TENFERRO_CUDA_ARCH") or _DEFAULT_ARCH
+        match = re.fullmatch(r"sm_([0-9]{2,3})[af]?", arch)
+        if match is None:
+            raise ValueError(f"TENFERRO_CUDA_ARCH must look like 'sm_90', got {arch!r}")
+        capability = int(match[1])
+    if capability < OLDEST_CAPABILITY:
+        raise ValueError(
+            f"tenferro-jax needs a GPU of architecture sm_{OLDEST_CAPABILITY} or newer, got "
+            f"sm_{capability}. Set JAX_PLATFORMS=cpu to run without the GPU."
+        )
+    return target_for(capability)
