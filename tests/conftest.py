@@ -1,0 +1,47 @@
+import os
+import tempfile
+
+# These must be set before JAX starts. Several workers share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+_cache = tempfile.TemporaryDirectory(prefix="tenferro-cache-")
+os.environ.setdefault("TENFERRO_CACHE_DIR", _cache.name)
+
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from tests import backends  # noqa: E402
+
+jax.config.update("jax_enable_x64", True)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if os.environ.get("TENFERRO_REQUIRE_GPU") == "1" and not backends.has_gpu():
+        pytest.exit("TENFERRO_REQUIRE_GPU=1, but JAX finds no CUDA device", returncode=1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not backends.has_gpu():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=[backends.on_kernels, backends.portably], ids=["kernels", "portable"])
+def run(request):
+    """run(fn, *args), once on our kernels and once on the portable lowering."""
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

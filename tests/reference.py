@@ -1,0 +1,60 @@
+"""Random operands, and NumPy in higher precision to hold results against."""
+
+import numpy as np
+
+FLOATS = [np.dtype(name) for name in ("float32", "float64", "complex64", "complex128")]
+INTEGERS = [np.dtype("int32"), np.dtype("int64")]
+DTYPES = [*FLOATS, *INTEGERS, np.dtype("bool")]
+
+
+def random(rng, shape, dtype="float64"):
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.2)
+    if dtype.kind == "i":  # the whole range, so that products wrap round
+        return np.asarray(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype))
+    values = rng.standard_normal(shape)
+    if dtype.kind == "c":
+        values = values + 1j * rng.standard_normal(shape)
+    return np.asarray(values, dtype)
+
+
+def widened(x, dtype):
+    """`x` in a higher precision than `dtype`; integers stay exact."""
+    x = np.asarray(x)
+    if dtype.kind not in "fc":
+        return x.astype(dtype)
+    real = np.float64 if np.finfo(dtype).bits == 32 else np.longdouble
+    return x.astype(np.result_type(real, np.complex64) if x.dtype.kind == "c" else real)
+
+
+def assert_einsum(actual, spec, *operands, dtype=None, alpha=None, beta=None, into=None):
+    """Each element must be within a few roundings of the sum of its terms' magnitudes."""
+    dtype = np.dtype(dtype or np.result_type(*operands))
+    wide = [widened(x, dtype) for x in operands]
+
+    def evaluate(prepare):
+        with np.errstate(over="ignore"):
+            result = np.einsum(spec, *map(prepare, wide), optimize=len(wide) > 2)
+            if alpha is not None:
+                result = prepare(widened(alpha, dtype)) * result
+            if into is not None:
+                result = result + prepare(widened(beta, dtype)) * prepare(widened(into, dtype))
+        return result
+
+    expected = evaluate(lambda x: x)
+    assert actual.dtype == dtype
+    assert actual.shape == expected.shape
+    if dtype.kind in "fc":
+        bound = 16 * len(operands) * np.finfo(dtype).eps * evaluate(np.abs)
+        wrong = ~(np.abs(actual - expected) <= bound)
+        assert not wrong.any(), (
+            f"{wrong.sum()} of {wrong.size} wrong, first {np.argwhere(wrong)[0]}"
+        )
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    assert actual.tobytes() == expected.tobytes()

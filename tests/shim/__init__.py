@@ -1,0 +1,114 @@
+"""Runs a plan's steps on the host: the real kernel source, built by the host's C++ compiler."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tenferro_jax._codegen import headers, launch_of
+from tenferro_jax._plan.gemm import Gemm, Operation
+
+HERE = Path(__file__).parent
+GUARD_BYTES = 4096
+POISON = 0xFF
+
+
+@cache
+def _workshop():
+    folder = tempfile.TemporaryDirectory(prefix="tenferro-shim-")
+    for name, text in headers().items():
+        Path(folder.name, name).write_text(text)
+    shutil.copy(HERE / "hardware.cuh", folder.name)
+    return folder
+
+
+@cache
+def _build(source, optimisation="-O0"):
+    path = Path(_workshop().name, hashlib.sha256(source.encode()).hexdigest() + ".cc")
+    path.write_text(source)
+    library = path.with_suffix(".so")
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    flags = ["-std=c++17", optimisation, "-fno-strict-aliasing", "-shared", "-fPIC", "-pipe"]
+    subprocess.run([*compiler, *flags, path, "-o", library], check=True)
+    return library
+
+
+@cache
+def _launcher():
+    library = ctypes.CDLL(_build((HERE / "runtime.cc").read_text(), "-O1"), ctypes.RTLD_GLOBAL)
+    library.shim_launch.restype = ctypes.c_char_p
+    return library.shim_launch
+
+
+class Guarded:
+    """A poisoned buffer between guard bytes."""
+
+    def __init__(self, size, dtype, content=None):
+        self.memory = np.full(size * dtype.itemsize + 2 * GUARD_BYTES, POISON, np.uint8)
+        self.array = self.memory[GUARD_BYTES:-GUARD_BYTES].view(dtype)
+        self.address = self.memory.ctypes.data + GUARD_BYTES
+        if content is not None:
+            self.array[:] = np.asarray(content)
+
+    def intact(self):
+        guards = self.memory[:GUARD_BYTES], self.memory[-GUARD_BYTES:]
+        return all((guard == POISON).all() for guard in guards)
+
+
+def run_step(step, buffers):
+    reads = [
+        None if name is None else Guarded(buffers[name].size, buffers[name].dtype, buffers[name])
+        for name in step.reads
+    ]
+    result = Guarded(step.writes.size, step.writes.dtype, buffers.get(step.overwrites))
+    if isinstance(step.kernel, Gemm):
+        _gemm(step.kernel, result.array, *(read.array for read in reads))
+    else:
+        _launch(launch_of(step.kernel), [*reads, result])
+    assert result.intact(), "a kernel wrote outside its result"
+    return result.array
+
+
+def _launch(launch, buffers):
+    launcher = _launcher()
+    entry = f'extern "C" void entry(void** parameters) {{ shim_call({launch.name}, parameters); }}'
+    kernel = ctypes.CDLL(_build(launch.source + entry)).entry
+    values = [ctypes.c_void_p(buffer and buffer.address) for buffer in buffers]
+    values += [ctypes.create_string_buffer(constant) for constant in launch.constants]
+    ends = [end for b in buffers if b for end in (b.address, b.address + b.array.nbytes)]
+    failure = launcher(
+        kernel,
+        (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values)),
+        (ctypes.c_void_p * len(ends))(*ends),
+        len(ends) // 2,
+        *launch.grid[:2],
+        launch.threads,
+        launch.shared_bytes,
+    )
+    assert failure is None, failure.decode()
+
+
+def _gemm(gemm, c, a, b, alpha=(1,), beta=(0,)):
+    """cublasGemmStridedBatchedEx as its manual defines it."""
+    m, n, k, batch = gemm.sizes
+
+    def matrices(index, flat, rows, columns, operation=Operation.NONE):
+        if operation != Operation.NONE:
+            stored = matrices(index, flat, columns, rows).mT
+            return stored.conj() if operation == Operation.ADJOINT else stored
+        strides = np.array([gemm.batch_strides[index], 1, gemm.leading[index]])
+        shape = np.array([batch, rows, columns])
+        assert gemm.leading[index] >= rows and strides @ (shape - 1) < flat.size
+        return as_strided(flat, shape, strides * flat.itemsize)
+
+    product = matrices(0, a, m, k, gemm.operations[0]) @ matrices(1, b, k, n, gemm.operations[1])
+    out = matrices(2, c, m, n)
+    out[...] = alpha[0] * product + (beta[0] * out if beta[0] else 0)

@@ -1,0 +1,56 @@
+// Stands in for tenferro_jax/_kernels/hardware.cuh, so that the host compiler takes the kernels.
+#pragma once
+
+#define TF_INLINE inline
+#define TF_KERNEL(threads, blocks_per_sm) void
+#define __grid_constant__
+
+struct Index {
+  unsigned x, y, z;
+};
+
+// Defined in runtime.cc.
+extern "C" {
+extern Index threadIdx, blockIdx, gridDim;
+extern char* shim_shared_memory;
+void __syncthreads();
+void shim_copy_async(void* shared, const void* global, unsigned bytes, bool valid);
+void shim_commit_copies();
+void shim_wait_for_copies(unsigned pending);
+void shim_mma(double* c[4], double a0, double a1, double b);
+}
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return (1ull * a * b) >> 32; }
+
+namespace tenferro {
+
+inline char* shared_memory() { return shim_shared_memory; }
+
+template <class T>
+void copy_async(T* shared, const T* global, bool valid) {
+  shim_copy_async(shared, global, sizeof(T), valid);
+}
+
+inline void commit_copies() { shim_commit_copies(); }
+
+template <int Pending>
+void wait_for_copies() {
+  shim_wait_for_copies(Pending);
+}
+
+inline void mma_16x8x4(double& c0, double& c1, double& c2, double& c3, double a0, double a1,
+                       double b) {
+  double* c[] = {&c0, &c1, &c2, &c3};
+  shim_mma(c, a0, a1, b);
+}
+
+}  // namespace tenferro
+
+// Calls a kernel with parameters given as cuLaunchKernel takes them.
+template <class... Parameters>
+void shim_call(void (*kernel)(Parameters...), void** parameters) {
+  struct InOrder {  // Braces evaluate from left to right.
+    InOrder(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); }
+  };
+  InOrder{kernel, *static_cast<Parameters*>(*parameters++)...};
+}

@@ -1,0 +1,164 @@
+"""Every kernel and plan against NumPy, whether or not the planner would pick it for the shape."""
+
+from math import prod
+
+import numpy as np
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+
+from tenferro_jax._plan import gemm
+from tenferro_jax._plan.contract import candidates, plan_contraction
+from tenferro_jax._plan.permute import permute_step
+from tenferro_jax._plan.problem import Permutation, axes_of
+from tenferro_jax._plan.steps import Plan
+from tenferro_jax._runtime.device import current_target
+from tests.backends import execute
+from tests.problems import EXTENTS, Case, cases
+from tests.reference import FLOATS, assert_same_bits
+
+pytestmark = pytest.mark.jax_free
+
+# Hypothesis runs a test's examples in one process; shards let pytest-xdist spread them.
+sharded = pytest.mark.parametrize("shard", range(4))
+
+
+def check_permutation(shape, order, dtype, conjugate=False):
+    dtype = np.dtype(dtype)
+    rng = np.random.default_rng(0)
+    if conjugate:
+        x = rng.standard_normal(2 * prod(shape)).view("complex128").astype(dtype).reshape(shape)
+    else:  # any bits at all, signalling NaNs included
+        x = np.frombuffer(rng.bytes(prod(shape) * dtype.itemsize), dtype).reshape(shape)
+    expected = (x.conj() if conjugate else x).transpose(order)
+    axes = axes_of((range(len(shape)), shape), (order, expected.shape))
+    plan = Plan((permute_step(Permutation(axes, dtype, conjugate), "source", "result"),))
+    assert_same_bits(execute(plan, {"source": x}), expected.reshape(-1))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("shape", "order", "dtype", "conjugate"),
+    [
+        ((131, 257), (1, 0), "float32", False),
+        ((70, 3, 101), (2, 1, 0), "complex128", True),
+        ((5, 7, 1031), (1, 0, 2), "float64", False),
+        ((3,) * 9, (4, 8, 0, 7, 2, 6, 1, 5, 3), "complex64", True),
+        ((2,) * 15, tuple(range(15))[::-1], "uint8", False),
+        ((100, 100), (1, 0), "float16", False),
+        ((), (), "complex64", True),
+    ],
+)
+def test_permutation(shape, order, dtype, conjugate):
+    check_permutation(shape, order, dtype, conjugate)
+
+
+@sharded
+def test_drawn_permutations(shard):
+    @seed(shard)
+    @settings(max_examples=15)
+    @given(st.lists(EXTENTS, min_size=2, max_size=16), st.data())
+    def check(shape, data):
+        while prod(shape) > 1 << 18:
+            shape.remove(max(shape))
+        dtype = data.draw(st.sampled_from([*FLOATS, np.dtype("int8"), np.dtype("uint16")]))
+        conjugate = dtype.kind == "c" and data.draw(st.booleans())
+        check_permutation(shape, data.draw(st.permutations(range(len(shape)))), dtype, conjugate)
+
+    check()
+
+
+GATE = "abcde,BDbd->aBcDe", {"a": 37, "b": 2, "c": 3, "d": 5, "e": 21, "B": 2, "D": 5}
+MATRICES = "kil,jlk->ji", {"i": 150, "j": 45, "k": 7, "l": 19}
+LONG_SUM = "kil,ljk->ij", {"i": 9, "j": 5, "k": 131, "l": 67}
+BATCH = "ikb,bkj->jbi", {"i": 3, "j": 4, "k": 5, "b": 1031}
+
+STRATEGIES = {
+    "gate": (GATE, "scalar)"),
+    "gate on tensor cores": (GATE, "tensor cores)"),
+    "pipelined": (MATRICES, "scalar)"),
+    "pipelined on tensor cores": (MATRICES, "tensor cores)"),
+    "split": (LONG_SUM, "scalar, sum split"),
+    "split on tensor cores": (LONG_SUM, "tensor cores, sum split"),
+    "batch": (BATCH, "scalar)"),
+}
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_tiled_strategy(strategy, dtype):
+    shape, wanted = STRATEGIES[strategy]
+    target = current_target()
+    if "tensor cores" in wanted and not target.has_tensor_engine:
+        pytest.skip("needs sm_90")
+    case = Case(*shape, (dtype,) * 3, (True, False), scaling=2 * (dtype.itemsize == 8))
+    case.check(next(p for p in case.plans(target) if wanted in p.steps[0].kernel.strategy))
+
+
+@sharded
+def test_drawn_contractions_on_any_plan(shard):
+    @seed(shard)
+    @settings(max_examples=40)
+    @given(cases(), st.randoms(use_true_random=False))
+    def check(case, chooser):
+        options = list(candidates(case.problem, current_target()))
+        chooser.shuffle(options)
+        case.check(next(plan for option in options if (plan := option.build())))
+
+    check()
+
+
+@sharded
+def test_drawn_small_contractions(shard):
+    @seed(shard)
+    @settings(max_examples=25)
+    @given(cases(most_products=1 << 13))
+    def check(case):
+        plan = plan_contraction(case.problem, current_target())
+        assert [step.kernel.strategy for step in plan.steps] == ["direct contraction"]
+        case.check(plan)
+
+    check()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("scaling", [0, 2])
+@pytest.mark.parametrize("k", [0, 1, 5, 1031], ids=lambda k: f"k={k}")
+def test_direct_kernel_and_empty_sum(k, scaling):
+    case = Case("ik,jk->ji", {"i": 7, "j": 43, "k": k}, ("complex64",) * 3, (False, True), scaling)
+    case.check(plan_contraction(case.problem, current_target()))
+
+
+def check_gemm(case):
+    target = current_target()
+    assert gemm.suits_cublas(case.problem)
+    layout = gemm.best_layout(case.problem, target)
+    plan = gemm.gemm_plan(case.problem, layout, target, ("lhs", "rhs"))
+    case.check(plan)
+    return len(plan.steps) - 1
+
+
+GEMM_EXTENTS = {"b": 3, "c": 2, "i": 19, "j": 24, "k": 11, "l": 5, "m": 2}
+
+
+@pytest.mark.parametrize("out", ["bij", "bji", "ibj"])
+@pytest.mark.parametrize("rhs", ["bkj", "jbk"])
+@pytest.mark.parametrize("lhs", ["bik", "kbi"])
+def test_cublas_takes_matrices_as_they_lie(lhs, rhs, out):
+    assert check_gemm(Case(f"{lhs},{rhs}->{out}", GEMM_EXTENTS)) == 0
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    ("spec", "conjugate", "scaling"),
+    [
+        ("ki,kj->ij", (True, False), 1),
+        ("ik,kj->ij", (True, True), 2),
+        ("ik,jk->ji", (False, True), 0),
+        ("ikb,kjb->ijb", (False, False), 2),
+        pytest.param("bkiclm,ljckb->imcjb", (True, False), 2, marks=pytest.mark.sanitize),
+    ],
+)
+def test_cublas_with_permutations_conjugation_and_scaling(spec, conjugate, scaling, dtype):
+    check_gemm(Case(spec, GEMM_EXTENTS, (dtype,) * 3, conjugate, scaling))
