@@ -9,8 +9,7 @@ namespace tenferro {
 
 // cuda.h maps some names to versioned symbols, so the name is expanded before it is quoted.
 #define TENFERRO_QUOTE(symbol) #symbol
-#define TENFERRO_DRIVER_FUNCTION(name) \
-  decltype(::name)* const name = library.Find<decltype(::name)>(TENFERRO_QUOTE(name))
+#define TENFERRO_DRIVER_FUNCTION(name) decltype(::name)* const name = library[TENFERRO_QUOTE(name)]
 
 struct Driver {
   static const Driver& Get();

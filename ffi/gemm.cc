@@ -2,8 +2,10 @@
 // Operands: A, B and, if the call is `scaled`, alpha and beta. Results: C, workspace.
 #include <complex>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <stdexcept>
+#include <utility>
 
 #include "call.h"
 #include "cublas.h"
@@ -12,23 +14,46 @@
 namespace tenferro {
 namespace {
 
-// A handle carries its stream, workspace and pointer mode, so one call at a time may use it.
-class SharedHandle {
+class LazyHandle {
  public:
-  template <class Use>
-  void With(Use use) {
+  Cublas::Handle* Get() {
     const std::lock_guard lock(mutex_);
     if (handle_ == nullptr) {
-      Cublas::Handle created = nullptr;
-      Check(Cublas::Get().create(&created), "create a cuBLAS handle");
+      Cublas::Handle* created = nullptr;
+      Check(Cublas::Get().create_handle(&created), "create a cuBLAS handle");
       handle_ = created;
     }
-    use(handle_);
+    return handle_;
   }
 
  private:
   std::mutex mutex_;
-  Cublas::Handle handle_ = nullptr;
+  Cublas::Handle* handle_ = nullptr;
+};
+
+// Descriptors live on the host, so making one is safe during a graph capture.
+template <class T, class Field>
+class Descriptor {
+ public:
+  template <class Create, class... Arguments>
+  Descriptor(Create create, Cublas::Set<T, Field>* set, Cublas::Destroy<T>* destroy,
+             Arguments... arguments)
+      : owned_(nullptr, destroy), set_(set) {
+    T* created = nullptr;
+    Check(create(&created, arguments...), "describe the product to cuBLAS");
+    owned_.reset(created);
+  }
+
+  template <class Value>
+  void Set(Field field, Value value) {
+    Check(set_(get(), field, &value, sizeof value), "describe the product to cuBLAS");
+  }
+
+  T* get() const { return owned_.get(); }
+
+ private:
+  std::unique_ptr<T, Cublas::Destroy<T>*> owned_;
+  Cublas::Set<T, Field>* set_;
 };
 
 struct Arithmetic {
@@ -57,40 +82,70 @@ Arithmetic ArithmeticFor(ffi::DataType dtype, bool allow_tf32) {
   }
 }
 
-void Initialize(const Session& session, const Call&) {
-  session.PerContext<SharedHandle>().With([](Cublas::Handle) {});
+// XLA aligns a slice to its element only, and cuBLAS assumes 256 bytes unless it is told.
+uint32_t Alignment(const void* data) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data) | 256;
+  return static_cast<uint32_t>(address & -address);
 }
 
+void Initialize(const Session& session, const Call&) { session.PerContext<LazyHandle>().Get(); }
+
 void Execute(const Session& session, const Call& call) {
-  const auto sizes = call.FixedIntegers("sizes", 4);  // m, n, k, batch
+  using MatrixField = Cublas::MatrixField;
+  using PreferenceField = Cublas::PreferenceField;
+  using ProductField = Cublas::ProductField;
+  const Cublas& cublas = Cublas::Get();
+  Cublas::Handle* const handle = session.PerContext<LazyHandle>().Get();
+
+  const auto sizes = call.FixedIntegers("sizes", 4);
+  const int64_t m = sizes[0], n = sizes[1], k = sizes[2], batch = sizes[3];
   const auto operations = call.FixedIntegers("operations", 2);
   const auto leading = call.FixedIntegers("leading", 3);
   const auto strides = call.FixedIntegers("batch_strides", 3);
   const bool scaled = call.Attribute<bool>("scaled");
-  const ffi::AnyBuffer c = call.Result(0);
-  const ffi::AnyBuffer workspace = call.Result(1);
-  const Arithmetic types = ArithmeticFor(c.element_type(), call.Attribute<bool>("allow_tf32"));
+  const Arithmetic types =
+      ArithmeticFor(call.Result(0).element_type(), call.Attribute<bool>("allow_tf32"));
   const void* a = call.Operand(0).untyped_data();
   const void* b = call.Operand(1).untyped_data();
   const void* alpha = scaled ? call.Operand(2).untyped_data() : types.one;
   const void* beta = scaled ? call.Operand(3).untyped_data() : types.zero;
+  void* c = call.Result(0).untyped_data();
+  const ffi::AnyBuffer workspace = call.Result(1);
 
-  const Cublas& cublas = Cublas::Get();
-  session.PerContext<SharedHandle>().With([&](Cublas::Handle handle) {
-    // Setting the stream resets the workspace, so it comes first.
-    Check(cublas.set_stream(handle, session.stream()), "give cuBLAS its stream");
-    Check(cublas.set_workspace(handle, workspace.untyped_data(), workspace.size_bytes()),
-          "give cuBLAS its workspace");
-    Check(cublas.set_pointer_mode(
-              handle, scaled ? Cublas::PointerMode::kDevice : Cublas::PointerMode::kHost),
-          "tell cuBLAS where alpha and beta are");
-    Check(cublas.gemm(handle, static_cast<Cublas::Operation>(operations[0]),
-                      static_cast<Cublas::Operation>(operations[1]), sizes[0], sizes[1], sizes[2],
-                      alpha, a, types.data, leading[0], strides[0], b, types.data, leading[1],
-                      strides[1], beta, c.untyped_data(), types.data, leading[2], strides[2],
-                      sizes[3], types.compute, Cublas::Algorithm::kDefault),
-          "run cuBLAS's GEMM");
-  });
+  Descriptor product(cublas.create_product, cublas.set_product, cublas.destroy_product,
+                     types.compute, types.data);
+  product.Set<int32_t>(ProductField::kScalarsOnDevice, scaled);
+  product.Set<int32_t>(ProductField::kOperationA, operations[0]);
+  product.Set<int32_t>(ProductField::kOperationB, operations[1]);
+
+  const auto describe = [&](size_t index, uint64_t rows, uint64_t columns) {
+    if (index < operations.size() && operations[index] != 0) std::swap(rows, columns);
+    Descriptor matrix(cublas.create_matrix, cublas.set_matrix, cublas.destroy_matrix, types.data,
+                      rows, columns, leading[index]);
+    matrix.Set<int32_t>(MatrixField::kBatch, batch);
+    matrix.Set<int64_t>(MatrixField::kBatchStride, strides[index]);
+    return matrix;
+  };
+  const auto a_matrix = describe(0, m, k), b_matrix = describe(1, k, n),
+             c_matrix = describe(2, m, n);
+
+  Descriptor preference(cublas.create_preference, cublas.set_preference, cublas.destroy_preference);
+  preference.Set<uint64_t>(PreferenceField::kWorkspaceBytes, workspace.size_bytes());
+  preference.Set(PreferenceField::kAlignmentA, Alignment(a));
+  preference.Set(PreferenceField::kAlignmentB, Alignment(b));
+  preference.Set(PreferenceField::kAlignmentC, Alignment(c));
+  preference.Set(PreferenceField::kAlignmentD, Alignment(c));
+
+  Cublas::Choice choice;
+  int found = 0;
+  Check(cublas.choose(handle, product.get(), a_matrix.get(), b_matrix.get(), c_matrix.get(),
+                      c_matrix.get(), preference.get(), 1, &choice, &found),
+        "find a cuBLAS kernel for the product");
+  if (found == 0) throw std::runtime_error("cuBLAS has no kernel for the product");
+  Check(cublas.multiply(handle, product.get(), alpha, a, a_matrix.get(), b, b_matrix.get(), beta, c,
+                        c_matrix.get(), c, c_matrix.get(), choice.algorithm,
+                        workspace.untyped_data(), workspace.size_bytes(), session.stream()),
+        "run cuBLAS's GEMM");
 }
 
 }  // namespace

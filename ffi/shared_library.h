@@ -18,13 +18,21 @@ class SharedLibrary {
     }
   }
 
-  template <class Function>
-  Function* Find(const char* symbol) const {
+  // Converts to a pointer to any function.
+  struct Symbol {
+    void* address;
+    template <class Function>
+    operator Function*() const {
+      return reinterpret_cast<Function*>(address);
+    }
+  };
+
+  Symbol operator[](const char* symbol) const {
     void* address = dlsym(handle_, symbol);
     if (address == nullptr) {
       throw std::runtime_error(name_ + " is too old: it has no " + symbol + ". " + remedy_);
     }
-    return reinterpret_cast<Function*>(address);
+    return {address};
   }
 
  private:

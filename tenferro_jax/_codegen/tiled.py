@@ -11,6 +11,7 @@ from tenferro_jax._codegen.source import (
     c_type,
     kernel_source,
 )
+from tenferro_jax._plan import permute
 from tenferro_jax._plan.permute import Permute
 from tenferro_jax._plan.problem import LHS, OUT, RESULT, RHS, SOURCE, Role
 from tenferro_jax._plan.tiled import Tiled
@@ -31,7 +32,7 @@ def permute_launch(kernel: Permute) -> Launch:
         )
 
     members: Members = {
-        "kThreads": kernel.threads,
+        "kThreads": permute.THREADS,
         "Element": c_type(problem.dtype) if problem.conjugate else _BITS[problem.dtype.itemsize],
         "kConjugate": problem.conjugate,
         "SourceWalk": walk(SOURCE),
@@ -39,9 +40,9 @@ def permute_launch(kernel: Permute) -> Launch:
     }
     parameters = {"source": "const P::Element*", "result": "P::Element*"}
     return Launch(
-        *kernel_source("permute", members, parameters, blocks_per_sm=4),
+        *kernel_source("permute", members, parameters, blocks_per_sm=2),
         grid=(count_of(kernel.grid), 1, 1),
-        threads=kernel.threads,
+        threads=permute.THREADS,
         shared_bytes=kernel.layout.size * problem.dtype.itemsize,
     )
 
@@ -84,8 +85,8 @@ def tiled_launch(kernel: Tiled) -> Launch:
         "kSlices": tiling.slices,
         "kParts": tiling.parts,
         "kStages": tiling.stages,
-        "kLhsBytes": kernel.copy_bytes(LHS),
-        "kStageBytes": kernel.copy_bytes(LHS) + kernel.copy_bytes(RHS),
+        "kLhsBytes": kernel.copy_bytes[LHS],
+        "kStageBytes": kernel.copy_bytes[LHS] + kernel.copy_bytes[RHS],
         "LhsCopy": _copy(kernel, LHS, Batch=Role.BATCH, Side=Role.ROW, Depth=Role.DEPTH),
         "RhsCopy": _copy(kernel, RHS, Batch=Role.BATCH, Side=Role.COLUMN, Depth=Role.DEPTH),
         "OutCopy": {
@@ -100,5 +101,5 @@ def tiled_launch(kernel: Tiled) -> Launch:
         *kernel_source("tiled", members, CONTRACTION_PARAMETERS, kernel.resident_blocks),
         grid=(tiling.blocks, tiling.parts, 1),
         threads=division.threads,
-        shared_bytes=kernel.shared_bytes,
+        shared_bytes=tiling.shared_bytes(*kernel.copy_bytes),
     )

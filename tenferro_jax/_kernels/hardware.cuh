@@ -4,10 +4,10 @@
 
 #define TF_INLINE __device__ __forceinline__
 
-// A kernel that would spill registers is compiled again with TF_FEWER_BLOCKS raised.
+// A kernel that would spill registers is compiled again with a lower TF_OCCUPANCY_PERCENT.
 #define TF_KERNEL(threads, blocks_per_sm)  \
   extern "C" __global__ __launch_bounds__( \
-      threads, (blocks_per_sm > TF_FEWER_BLOCKS ? blocks_per_sm - TF_FEWER_BLOCKS : 1)) void
+      threads, (blocks_per_sm - 1) * TF_OCCUPANCY_PERCENT / 100 + 1) void
 
 namespace tenferro {
 

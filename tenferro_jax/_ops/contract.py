@@ -89,7 +89,8 @@ def tensordot(
         count, most = operator.index(axes), min(a.ndim, b.ndim)
         if not 0 <= count <= most:
             raise ValueError(
-                f"{op}: axes must be from 0 to {most} for shapes {a.shape} and {b.shape}, got {count}"
+                f"{op}: axes must be from 0 to {most} for shapes {a.shape} and {b.shape}, "
+                f"got {count}"
             )
         summed = range(a.ndim - count, a.ndim), range(count)
     elif not isinstance(axes, Sequence | np.ndarray) or len(axes) != 2:
@@ -106,7 +107,8 @@ def matmul(a: ArrayLike, b: ArrayLike, *, precision: PrecisionLike = None) -> ja
         raise ValueError(f"{op}: a and b must have an axis or more, got {a.shape} and {b.shape}")
     if a.shape[-1] != b.shape[-min(2, b.ndim)]:
         raise ValueError(
-            f"{op}: b must have {a.shape[-1]} rows to match a of shape {a.shape}, got shape {b.shape}"
+            f"{op}: b must have {a.shape[-1]} rows to match a of shape {a.shape}, "
+            f"got shape {b.shape}"
         )
     rows, columns = ("i",) * (a.ndim > 1), ("j",) * (b.ndim > 1)
     terms = [(..., *rows, "k"), (..., "k", *columns)]
@@ -169,18 +171,18 @@ def _contract(
     if into is None and beta is not None and not _is_constant(beta, 0):
         raise ValueError(f"{op}: beta scales `into`, so it needs one; got beta without into")
 
-    # The default alpha and beta take no part in promotion.
-    extras = {"alpha": None if type(alpha) is int and alpha == 1 else alpha}
+    given = dict(operands)
+    if not (type(alpha) is int and alpha == 1):  # the defaults take no part in promotion
+        given["alpha"] = alpha
     if into is not None:
-        extras |= {"beta": beta, "into": into}
-    given = operands | {name: value for name, value in extras.items() if value is not None}
+        given |= {"into": into} if beta is None else {"into": into, "beta": beta}
     dtype, promoted = promote(op, given)
     arrays = dict(zip(given, promoted, strict=True))
     equation = resolve(op, terms, output, {name: arrays[name].shape for name in operands})
 
     scaling = []
     if into is not None or not _is_constant(alpha, 1):
-        for name in extras:
+        for name in ("alpha",) if into is None else ("alpha", "beta", "into"):
             array = arrays[name].astype(dtype) if name in arrays else jnp.ones((), dtype)
             expected = equation.shape(equation.output) if name == "into" else ()
             if array.shape != expected:

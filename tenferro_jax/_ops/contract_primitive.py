@@ -7,6 +7,7 @@ a contraction is again a contraction.
 """
 
 from collections.abc import Hashable, Sequence
+from functools import reduce
 from typing import Any
 
 import jax
@@ -103,14 +104,24 @@ def _inner(a: Any, b: Any) -> jax.Array:
     return bind_contract(a, b, labels=(axes, axes, ()), shape=(), dtype=a.dtype)
 
 
-# The tangent that each operand contributes. They are summed by JAX.
-_TANGENTS = (
-    lambda dot, lhs, rhs, *rest, **params: bind_contract(dot, rhs, *rest[:1], **params),
-    lambda dot, lhs, rhs, *rest, **params: bind_contract(lhs, dot, *rest[:1], **params),
-    lambda dot, lhs, rhs, *rest, **params: _scaled(dot, bind_contract(lhs, rhs, **params)),
-    lambda dot, lhs, rhs, alpha, beta, into, **params: _scaled(dot, into),
-    lambda dot, lhs, rhs, alpha, beta, into, **params: _scaled(beta, dot),
-)
+def _jvp_rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    lhs, rhs, *scaling = primals
+    terms = (
+        lambda dot: bind_contract(dot, rhs, *scaling[:1], **params),
+        lambda dot: bind_contract(lhs, dot, *scaling[:1], **params),
+        lambda dot: _scaled(dot, bind_contract(lhs, rhs, **params)),
+        lambda dot: _scaled(dot, scaling[2]),
+        lambda dot: _scaled(scaling[1], dot),
+    )
+    result = bind_contract(*primals, **params)
+    moving = [
+        term(dot)
+        for term, dot in zip(terms, tangents, strict=False)
+        if not isinstance(dot, ad.Zero) and dot.dtype != jax.dtypes.float0
+    ]
+    if not moving:
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, reduce(ad.add_tangents, moving)
 
 
 def _transpose_rule(cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
@@ -171,6 +182,6 @@ def _batching_rule(
 contract_p = define(
     Op("tenferro_contract", ("lhs", "rhs", "alpha", "beta", "into"), _result_type, _portable, _plan)
 )
-ad.defjvp(contract_p, *_TANGENTS)
+ad.primitive_jvps[contract_p] = _jvp_rule
 ad.primitive_transposes[contract_p] = _transpose_rule
 batching.fancy_primitive_batchers[contract_p] = _batching_rule

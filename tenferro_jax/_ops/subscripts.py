@@ -1,7 +1,7 @@
 """Einsum's two notations, parsed into labels and checked against the operands' shapes."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,7 +122,7 @@ def _extents(
 
 
 def resolve(
-    op: str, terms: Sequence[Term], output: Term | None, shapes: dict[str, Sequence[int]]
+    op: str, terms: Sequence[Term], output: Term | None, shapes: Mapping[str, Sequence[int]]
 ) -> Equation:
     """`shapes` maps each operand's name, for errors, to its shape."""
     if len(terms) != len(shapes):

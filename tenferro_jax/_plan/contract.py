@@ -23,6 +23,8 @@ from tenferro_jax._plan.tiled import tiled_kernel
 from tenferro_jax._plan.tiled_cost import tiled_seconds
 from tenferro_jax._plan.tiled_search import Tiling, tilings
 
+_LARGE_MATRIX_SIDE = 256  # a plain product this large is what cuBLAS is made for
+
 
 class Candidate(NamedTuple):
     seconds: float  # an estimate
@@ -50,18 +52,18 @@ def candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
     ):
         problem, names = _swapped(problem), ("rhs", "lhs")
 
+    if gemm.suits_cublas(problem):
+        layout = gemm.best_layout(problem, target)
+        needs_temporaries = not all(layout.in_place)
+        if not (needs_temporaries and gemm.is_memory_bound(problem, target)):
+            seconds = gemm.gemm_seconds(problem, layout, target)
+            yield Candidate(seconds, partial(gemm.gemm_plan, problem, layout, target, names))
+            if not needs_temporaries and gemm.shortest_side(problem) >= _LARGE_MATRIX_SIDE:
+                return
+
     for tiling in tilings(problem, target):
         seconds = tiled_seconds(problem, tiling, target)
         yield Candidate(seconds, partial(_tiled_plan, problem, tiling, target, names))
-
-    if gemm.suits_cublas(problem):
-        layout = gemm.best_layout(problem, target)
-        memory_bound = problem.bytes / target.bandwidth > problem.flops / gemm.peak_flops(
-            problem, target
-        )
-        if all(layout.in_place) or not memory_bound:
-            seconds = gemm.gemm_seconds(problem, layout, target)
-            yield Candidate(seconds, partial(gemm.gemm_plan, problem, layout, target, names))
 
 
 def _swapped(problem: Contraction) -> Contraction:

@@ -1,4 +1,4 @@
-"""Planning a contraction as one cuBLAS GEMM, permuting the tensors that it cannot take as they are."""
+"""Planning a contraction as one cuBLAS GEMM, permuting the tensors that it cannot take."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +22,11 @@ from tenferro_jax._plan.target import KIB, Target
 from tenferro_jax._plan.tiles import memory_order, round_up
 
 _SHORTEST_SIDE = 8
+# Not all of cuBLAS's kernels go beyond the limits of a CUDA grid.
+_LONGEST_SIDE = 2**31 - 1
+_LARGEST_BATCH = 2**16 - 1
+
+_UNALIGNED_SLOWDOWN = 1.3  # where rows do not start on 16 bytes
 _SHARE_OF_PEAK = 0.92
 _TF32_SPEEDUP = 4
 
@@ -69,13 +74,18 @@ class GemmLayout:
     in_place: tuple[Strides | None, ...]  # None for a tensor that must be permuted
 
 
+def shortest_side(problem: Contraction) -> int:
+    return min(problem.extents[role] for role in (Role.ROW, Role.COLUMN, Role.DEPTH))
+
+
 def suits_cublas(problem: Contraction) -> bool:
     dtype, *others = problem.arithmetic.dtypes
-    sides = (problem.extents[role] for role in (Role.ROW, Role.COLUMN, Role.DEPTH))
     return (
         dtype.kind in "fc"
         and all(other == dtype for other in others)
-        and min(sides) >= _SHORTEST_SIDE
+        and shortest_side(problem) >= _SHORTEST_SIDE
+        and max(problem.extents.values()) <= _LONGEST_SIDE
+        and problem.extents[Role.BATCH] <= _LARGEST_BATCH
         and all(
             problem.sizes[t] == problem.elements(t)
             and all(problem.axes[i].strides[t] for i in problem.axes_in(*roles))
@@ -144,7 +154,7 @@ def best_layout(problem: Contraction, target: Target) -> GemmLayout:
     return min(layouts, key=lambda layout: _permuting_seconds(problem, layout, target))
 
 
-def peak_flops(problem: Contraction, target: Target) -> float:
+def _peak_flops(problem: Contraction, target: Target) -> float:
     """What a large GEMM of this problem's type reaches."""
     arithmetic = problem.arithmetic
     if arithmetic.real_dtype.itemsize == 8:
@@ -154,11 +164,17 @@ def peak_flops(problem: Contraction, target: Target) -> float:
     return 2 * rate * target.multiprocessors * target.clock
 
 
+def is_memory_bound(problem: Contraction, target: Target) -> bool:
+    return problem.bytes / target.bandwidth > problem.flops / _peak_flops(problem, target)
+
+
 def gemm_seconds(problem: Contraction, layout: GemmLayout, target: Target) -> float:
-    batch, m, n, k = (problem.extents[role] for role in Role)
+    _, m, n, k = (problem.extents[role] for role in Role)
     # cuBLAS works on large tiles, and each takes a while to start and to write.
     padding = round_up(m, 64) / m * round_up(n, 32) / n * (round_up(k, 16) + 24) / k
-    arithmetic = problem.flops * padding / peak_flops(problem, target)
+    if any(side * problem.itemsize(OUT) % 16 for side in (m, n, k)):
+        padding *= _UNALIGNED_SLOWDOWN if problem.arithmetic.dtypes[OUT].kind == "f" else 1
+    arithmetic = problem.flops * padding / _peak_flops(problem, target)
     memory = problem.bytes / (0.85 * target.bandwidth)
     return (
         2 * LAUNCH_SECONDS + max(arithmetic, memory) + _permuting_seconds(problem, layout, target)

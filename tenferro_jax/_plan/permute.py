@@ -10,13 +10,15 @@ from tenferro_jax._plan.steps import LAUNCH_SECONDS, Buffer, Plan, Step
 from tenferro_jax._plan.target import KIB, Target
 from tenferro_jax._plan.tiles import Counter, Tile, Walk
 
-_SHARE_OF_COPY = 0.9
+THREADS = 512
+
+_TILE_BYTES = 32 * KIB
+_SHARE_OF_COPY = 0.92
 
 
 @dataclass(frozen=True)
 class Permute:
     problem: Permutation
-    threads: int
     tile: Tile
     grid: Counter
     walks: tuple[Walk, ...]
@@ -33,29 +35,22 @@ class Permute:
         return 2 * self.problem.size * self.problem.dtype.itemsize
 
 
-def permute_kernel(
-    problem: Permutation, budget: int = 0, threads: int = 256, bias: float = 1, order: str = "both"
-) -> Permute:
+def permute_kernel(problem: Permutation) -> Permute:
     axes, itemsize = problem.axes, problem.dtype.itemsize
     everything = range(len(axes))
-    budget = budget or min(4096, 32 * KIB // itemsize)
+    budget = _TILE_BYTES // max(itemsize, 4)
     builder = tiles.TileBuilder(axes, [0] * len(axes), [budget])
-    builder.lengthen_runs(
-        {
-            tiles.Runs(axes, RESULT, itemsize): int(budget * itemsize * bias),
-            tiles.Runs(axes, SOURCE, itemsize): budget * itemsize,
-        }
-    )
+    # On a tie the result's runs grow first: a partly written sector costs more than a partly read.
+    builder.lengthen_runs({tiles.Runs(axes, t, itemsize): _TILE_BYTES for t in (RESULT, SOURCE)})
+    # Blocks that run at the same time then extend the runs of both tensors, too.
     nearest = tiles.nearest_first(axes, (SOURCE, RESULT), everything)
     builder.fill(nearest)
     tile = tuple(builder.tile)
-    if order != "both":
-        nearest = tiles.nearest_first(axes, (int(order),), everything)
 
     orders = [tiles.within(tile, tiles.memory_order(axes, t, everything)) for t in (SOURCE, RESULT)]
-    walks = tuple(tiles.walk(elements, threads) for elements in orders)
+    walks = tuple(tiles.walk(elements, THREADS) for elements in orders)
     layout = shared_layout(orders[SOURCE], [walk_access(w, len(axes)) for w in walks], itemsize)
-    return Permute(problem, threads, tile, tiles.tiles_along(axes, tile, nearest), walks, layout)
+    return Permute(problem, tile, tiles.tiles_along(axes, tile, nearest), walks, layout)
 
 
 def permute_seconds(tensor_bytes: int, target: Target) -> float:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-LAUNCH_SECONDS = 2.5e-6
+LAUNCH_SECONDS = 2e-6
 
 
 class Kernel(Protocol):

@@ -29,7 +29,7 @@ class Tiled:
         tiling = self.tiling
         engine = "tensor cores" if tiling.division.engine is Engine.TENSOR_CORE else "scalar"
         split = f", sum split {tiling.parts} ways" if tiling.parts > 1 else ""
-        return f"tiled contraction ({'x'.join(map(str, tiling.sizes.values()))}, {engine}{split})"
+        return f"tiled contraction ({'x'.join(map(str, tiling.sizes))}, {engine}{split})"
 
     @property
     def bytes(self) -> int:
@@ -39,18 +39,14 @@ class Tiled:
     def flops(self) -> int:
         return self.problem.flops
 
-    def copy_bytes(self, tensor: int) -> int:
-        return round_up(self.layouts[tensor].size * self.problem.itemsize(tensor), 16)
-
     @property
-    def shared_bytes(self) -> int:
-        stage = self.copy_bytes(LHS) + self.copy_bytes(RHS)
-        return self.tiling.shared_bytes(stage, self.copy_bytes(OUT))
+    def copy_bytes(self) -> list[int]:
+        """The shared memory that each tensor's tile takes."""
+        return [round_up(x.size * self.problem.itemsize(t), 16) for t, x in enumerate(self.layouts)]
 
     @property
     def resident_blocks(self) -> int:
-        division = self.tiling.division
-        return self.target.resident_blocks(division.threads, self.shared_bytes, division.registers)
+        return self.tiling.fitting_blocks(self.target, self.copy_bytes)
 
 
 def _first_positions(division: Division, tensor: int) -> dict[Role, np.ndarray]:

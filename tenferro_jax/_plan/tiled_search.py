@@ -1,10 +1,9 @@
 """The tilings worth considering for a contraction."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
+from typing import NamedTuple
 
 from tenferro_jax._plan import tiles
 from tenferro_jax._plan.problem import LHS, OUT, RHS, ROLES_IN, Contraction, Role
@@ -15,30 +14,37 @@ from tenferro_jax._plan.workers import Division, Engine, Words, divide
 _GROUP = {Role.BATCH: 0, Role.ROW: 0, Role.COLUMN: 1, Role.DEPTH: 2}
 _MOST_TILE_BYTES = 72 * KIB
 _LEAST_TILE_BYTES = 8 * KIB
+_PIPELINE_REGISTERS = 24  # addresses that stay alive from one slice to the next
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     tile: Tile
-    sizes: dict[Role, int]  # the tile's extent in each role
-    runs: tuple[int, ...]  # bytes in each tensor's contiguous runs
+    sizes: tuple[int, ...]  # the tile's extent in each role
+    # For each tensor:
+    elements: tuple[int, ...]  # in its tile
+    runs: tuple[int, ...]  # bytes in a contiguous run
+    ragged_axes: tuple[int, ...]  # axes that the tile does not divide
     blocks: int  # tiles of the result
     slices: int  # tiles of the sum
     division: Division
     stages: int  # slices in shared memory at once
-    parts: int  # blocks that share one tile's sum
+    parts: int = 1  # blocks that share one tile's sum
+    resident_blocks: int = 0  # an estimate, made before the padding of the tiles is known
 
-    def elements(self, tensor: int) -> int:
-        return prod(self.sizes[role] for role in ROLES_IN[tensor])
-
-    @cached_property
+    @property
     def slices_per_block(self) -> int:
         return ceil_div(self.slices, self.parts)
 
-    def shared_bytes(self, stage_bytes: int, out_bytes: int) -> int:
-        """The sums are staged in the memory that the operands have left."""
+    def shared_bytes(self, lhs: int, rhs: int, out: int) -> int:
+        """From the bytes in each tile. The sums are staged where the operands have been."""
         stages = min(self.stages, self.slices_per_block)
-        return max(stages * stage_bytes, self.division.depth.workers * out_bytes)
+        return max(stages * (lhs + rhs), self.division.depth.workers * out)
+
+    def fitting_blocks(self, target: Target, tile_bytes: Sequence[int]) -> int:
+        registers = self.division.registers + _PIPELINE_REGISTERS * (self.slices > 1)
+        return target.resident_blocks(
+            self.division.threads, self.shared_bytes(*tile_bytes), registers
+        )
 
 
 def large_tensors(problem: Contraction) -> list[int]:
@@ -86,44 +92,41 @@ def _tiles(problem: Contraction, runs: list[tiles.Runs]) -> dict[Tile, None]:
     return found
 
 
-def _engines(problem: Contraction, sizes: dict[Role, int], target: Target) -> list[Engine]:
-    fills_a_fragment = sizes[Role.ROW] >= 8 and sizes[Role.COLUMN] >= 4 and sizes[Role.DEPTH] >= 3
-    if target.has_tensor_engine and problem.arithmetic.real_dtype.kind == "f" and fills_a_fragment:
-        return [Engine.SCALAR, Engine.TENSOR_CORE]
-    return [Engine.SCALAR]
-
-
-def resident_blocks(problem: Contraction, tiling: Tiling, target: Target) -> int:
-    """An estimate, made before the padding of the tiles is known."""
-    lhs, rhs, out = (tiling.elements(t) * problem.itemsize(t) * 9 // 8 for t in (LHS, RHS, OUT))
-    division = tiling.division
-    return target.resident_blocks(
-        division.threads, tiling.shared_bytes(lhs + rhs, out), division.registers
-    )
+def _engines(problem: Contraction, sizes: Sequence[int], target: Target) -> list[Engine]:
+    _, rows, columns, depth = sizes
+    if not (target.has_tensor_engine and problem.arithmetic.real_dtype.kind == "f"):
+        return [Engine.SCALAR]
+    if min(rows, columns) >= 16 and depth >= 8:
+        return [Engine.TENSOR_CORE]
+    return list(Engine) if rows >= 8 and columns >= 4 and depth >= 3 else [Engine.SCALAR]
 
 
 def tilings(problem: Contraction, target: Target) -> Iterator[Tiling]:
     runs = [tiles.Runs(problem.axes, t, problem.itemsize(t)) for t in (LHS, RHS, OUT)]
     words = Words(*problem.arithmetic.parts, ceil_div(problem.arithmetic.real_dtype.itemsize, 4))
-    members = {role: problem.axes_in(role) for role in Role}
+    by_role = [problem.axes_in(role) for role in Role]
+    by_tensor = [problem.axes_in(*roles) for roles in ROLES_IN.values()]
+    extents = [axis.extent for axis in problem.axes]
     for tile in _tiles(problem, runs):
-        sizes = {role: prod(tile[i] for i in axes) for role, axes in members.items()}
-        counts = [
-            ceil_div(axis.extent, length) for axis, length in zip(problem.axes, tile, strict=True)
-        ]
-        slices = prod(counts[i] for i in members[Role.DEPTH])
+        batch, rows, columns, depth = (prod(tile[i] for i in axes) for axes in by_role)
+        sizes = batch, rows, columns, depth
+        elements = tuple(prod(tile[i] for i in axes) for axes in by_tensor)
+        counts = list(map(ceil_div, extents, tile))
+        slices = prod(counts[i] for i in by_role[-1])
         blocks = prod(counts) // slices
         run_bytes = tuple(tensor.measure(tile)[0] for tensor in runs)
+        ragged = tuple(sum(extents[i] % tile[i] != 0 for i in axes) for axes in by_tensor)
+        padded_bytes = [count * problem.itemsize(t) * 9 // 8 for t, count in enumerate(elements)]
+
         for engine, threads in product(_engines(problem, sizes, target), (128, 256)):
-            division = divide(tuple(sizes.values()), engine, threads, words)
+            division = divide(sizes, engine, threads, words)
             if division is None:
                 continue
             for stages in (2,) if slices <= 2 else (2, 3):
-                whole = Tiling(tile, sizes, run_bytes, blocks, slices, division, stages, 1)
-                slots = resident_blocks(problem, whole, target) * target.multiprocessors
-                if not slots:
-                    continue
-                yield whole
-                parts = min(slots // blocks, slices // 2)
-                if parts > 1:
-                    yield Tiling(tile, sizes, run_bytes, blocks, slices, division, stages, parts)
+                tiling = Tiling(
+                    tile, sizes, elements, run_bytes, ragged, blocks, slices, division, stages
+                )
+                resident = tiling.fitting_blocks(target, padded_bytes)
+                splits = {1, max(1, min(resident * target.multiprocessors // blocks, slices // 2))}
+                for parts in sorted(splits) if resident else ():
+                    yield tiling._replace(parts=parts, resident_blocks=resident)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from tenferro_jax._plan.tiles import ceil_div, round_up
 
-_MOST_UNROLLED = 1536  # instructions in the multiplying loop; bounds the compile time
+_MOST_UNROLLED = 768  # instructions in the multiplying loop; bounds the compile time
 _OTHER_REGISTERS = 36
+_LEAST_MMA_REGISTERS = 64  # ptxas refuses the instruction under a much tighter cap
 
 
 class Engine(Enum):
@@ -100,6 +101,9 @@ def divide(
                 )
                 fragments = real * (rows.count * words.lhs + columns.count * words.rhs)
                 registers = sums * sum_words + fragments + _OTHER_REGISTERS
+                # The compiler starts reading several steps of the unrolled loop ahead.
+                registers += 0 if tensor else min(depth.count, 16)
+                registers = max(registers, _LEAST_MMA_REGISTERS * tensor)
                 totals = warps * multiplies, warps * reads, warps * writes
                 best = Division(engine, threads, batch, rows, columns, depth, registers, *totals)
                 least = cost

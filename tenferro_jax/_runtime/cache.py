@@ -81,7 +81,8 @@ class DiskCache:
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(content)
-            os.replace(partial, self._folder / f"{key}.cubin")
+            with suppress(FileNotFoundError):  # another process has trimmed it away
+                os.replace(partial, self._folder / f"{key}.cubin")
         finally:
             Path(partial).unlink(missing_ok=True)
         self._room -= len(content)

@@ -13,7 +13,7 @@ from tenferro_jax._runtime.libraries import nvrtc
 
 # NVRTC's own cache would initialise the driver, and ours makes it redundant.
 _OPTIONS = ("--std=c++17", "--no-cache", "--ptxas-options=--verbose")
-_FEWER_BLOCKS = (0, 1, 3, 32)
+_OCCUPANCY_PERCENTS = (100, 55, 0)
 
 _memory = MemoryCache()
 
@@ -51,8 +51,8 @@ def cubin_for(source: str, arch: str) -> Cubin:
 
 def compile_source(source: str, arch: str) -> Compiled:
     """Gives up resident blocks, and so gains registers, until nothing spills."""
-    for fewer in _FEWER_BLOCKS:
-        options = (*_OPTIONS, f"--gpu-architecture={arch}", f"-DTF_FEWER_BLOCKS={fewer}")
+    for percent in _OCCUPANCY_PERCENTS:
+        options = (*_OPTIONS, f"--gpu-architecture={arch}", f"-DTF_OCCUPANCY_PERCENT={percent}")
         compiled = _run_nvrtc(source, options)
         if not compiled.spills:
             break
@@ -66,7 +66,7 @@ def _disk_cache(root: Path) -> DiskCache:
 
 @cache
 def _toolchain_digest() -> str:
-    described = [_checked(nvrtc().nvrtcVersion()), _OPTIONS, _FEWER_BLOCKS, headers()]
+    described = [_checked(nvrtc().nvrtcVersion()), _OPTIONS, _OCCUPANCY_PERCENTS, headers()]
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 

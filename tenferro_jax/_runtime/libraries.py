@@ -28,6 +28,6 @@ def load_cublas() -> None:
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        load_nvidia_dynamic_lib("cublas")
+        load_nvidia_dynamic_lib("cublasLt")
     except (ImportError, OSError, RuntimeError) as error:
         raise _missing("cuBLAS", error) from error
