@@ -1,0 +1,82 @@
+"""Timing, and the two ceilings of the device."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from statistics import median
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import tenferro_jax as tj
+
+_LOOPS = 7
+_LOOP_SECONDS = 0.025
+
+
+@dataclass(frozen=True)
+class Runner:
+    repeat: Callable[[int], None]  # runs so many times, and waits
+    sample: Callable[[np.ndarray], np.ndarray]  # the result at these flat positions
+
+
+@jax.jit
+def _take(result: jax.Array, positions: jax.Array) -> jax.Array:
+    return result.reshape(-1)[positions]
+
+
+def jax_runner(function: Callable[..., Any], *operands: Any) -> Runner:
+    def repeat(times: int) -> None:
+        for _ in range(times - 1):
+            function(*operands)
+        jax.block_until_ready(function(*operands))
+
+    return Runner(repeat, lambda positions: np.asarray(_take(function(*operands), positions)))
+
+
+def time_together(runners: Mapping[str, Runner]) -> dict[str, float]:
+    """Median seconds for a run. The loops take turns, so that all see the same clocks."""
+
+    def loop(runner: Runner, times: int) -> float:
+        start = time.perf_counter()
+        runner.repeat(times)
+        return time.perf_counter() - start
+
+    def per_run(runner: Runner, times: int) -> float:
+        # The difference leaves out the wait at the end, which is not the same for every framework.
+        return (loop(runner, 2 + times) - loop(runner, 2)) / times
+
+    lengths = {}
+    for name, runner in runners.items():
+        runner.repeat(3)
+        lengths[name] = max(4, round(_LOOP_SECONDS * 8 / loop(runner, 8)))
+    rounds = [{x: per_run(runners[x], n) for x, n in lengths.items()} for _ in range(_LOOPS)]
+    return {name: median(times[name] for times in rounds) for name in runners}
+
+
+def _random(shape: tuple[int, ...], dtype: str) -> jax.Array:
+    """Random data, because a GPU draws less power, and so runs faster, on constants."""
+    real = np.finfo(dtype).dtype
+    count = np.prod(shape) * np.dtype(dtype).itemsize // real.itemsize
+    return jax.device_put(
+        (np.random.default_rng(0).random(count, real) - 0.5).view(dtype).reshape(shape)
+    )
+
+
+@cache
+def copy_bandwidth() -> float:
+    """Bytes read plus bytes written each second by a device-to-device copy of 1 GiB."""
+    x = _random((1 << 27,), "float64")
+    return 2 * x.nbytes / time_together({"copy": jax_runner(jax.jit(jnp.copy), x)})["copy"]
+
+
+@cache
+def flop_rate(dtype: str) -> float:
+    """Flops each second of cuBLAS on 4096 by 4096 matrices, at full precision."""
+    side = 4096
+    x = _random((side, side), dtype)
+    runner = jax_runner(jax.jit(lambda x: tj.matmul(x, x, precision="highest")), x)
+    return (8 if "complex" in dtype else 2) * side**3 / time_together({"gemm": runner})["gemm"]
