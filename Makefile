@@ -1,0 +1,44 @@
+# Each target installs what it needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# With a working NVIDIA driver, JAX's CUDA plugin comes too.
+EXTRAS ?= test$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)
+# More arguments for pip, such as a version of jax, and for pytest and the benchmark.
+PINS ?=
+ARGS ?=
+
+BIN := $(VENV)/bin
+NATIVE := $(wildcard ffi/*.h ffi/*.cc)
+
+.PHONY: demo test lint benchmark sanitize
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/contract_network.py $(ARGS)
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 $(ARGS)
+
+benchmark: $(VENV)/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+sanitize: $(VENV)/installed
+	PYTHON=$(BIN)/python tests/sanitize.sh
+
+lint: $(VENV)/linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tenferro_jax/_kernels/*.cuh tests/shim/*.c*
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' $(PINS)
+	touch $@
+
+$(VENV)/linters: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --editable '.[lint]'
+	touch $@

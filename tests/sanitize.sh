@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Runs the tests that reach every kernel under compute-sanitizer. Arguments choose its tools.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# Each buffer gets an allocation of its own; inside XLA's pool an overrun would go unseen.
+export XLA_PYTHON_CLIENT_ALLOCATOR=platform TENFERRO_REQUIRE_GPU=1
+[ $# -gt 0 ] || set -- memcheck racecheck
+for tool in "$@"; do
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=tenferro \
+    --report-api-errors no "${PYTHON:-python3}" -m pytest -q -m sanitize
+done

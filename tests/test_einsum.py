@@ -1,0 +1,129 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import opt_einsum
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tenferro_jax as tj
+from tests.reference import DTYPES, assert_einsum, random
+
+AWKWARD = {
+    "ij,jk": [(2, 3), (3, 4)],
+    "jA,ja": [(2, 3), (2, 4)],
+    " i j , j k -> k i ": [(2, 3), (3, 4)],
+    "ji": [(2, 3)],
+    "ij->": [(2, 3)],
+    "ii": [(4, 4)],
+    "iji->ji": [(3, 2, 3)],
+    "iij,jkk->ik": [(2, 2, 3), (3, 4, 4)],
+    "ij,kl->jl": [(2, 3), (4, 5)],
+    "i,i,i,i->i": [(3,)] * 4,
+    "ia,ib,ic->abc": [(3, 2), (3, 4), (3, 5)],
+    ",,->": [(), (), ()],
+    "ij,ij->ij": [(1, 3), (2, 1)],
+    "ij,jk->ik": [(2, 1), (3, 4)],
+    "...ij,...jk": [(5, 1, 2, 3), (4, 3, 2)],
+    "i...j,j...->...i": [(2, 4, 5, 3), (3, 5)],
+    "...i->i": [(2, 3, 4)],
+    "αβ,β中->中α": [(2, 3), (3, 4)],
+    "ab,bc,cd->ad": [(2, 0), (0, 3), (3, 4)],
+    "ab,bc,cd->da": [(0, 2), (2, 3), (3, 4)],
+}
+
+
+@pytest.mark.parametrize("spec", AWKWARD)
+def test_takes_what_jnp_einsum_takes(run, rng, spec):
+    operands = [random(rng, shape) for shape in AWKWARD[spec]]
+    result = run(partial(tj.einsum, spec), *operands)
+    np.testing.assert_allclose(result, jnp.einsum(spec, *operands), atol=1e-13, strict=True)
+
+
+@settings(max_examples=40)
+@given(data=st.data())
+def test_drawn_networks(run, data):
+    extents = {label: data.draw(st.sampled_from([2, 3, 5, 1])) for label in "abcdefg"}
+    terms = data.draw(st.lists(st.text("abcdefg", max_size=4), min_size=1, max_size=5))
+    used = data.draw(st.permutations(sorted(set("".join(terms)))))
+    spec = ",".join(terms) + "->" + "".join(used[: data.draw(st.integers(0, len(used)))])
+    dtype, rng = data.draw(st.sampled_from(DTYPES)), np.random.default_rng(0)
+    operands = [random(rng, [extents[label] for label in term], dtype) for term in terms]
+    assert_einsum(run(partial(tj.einsum, spec), *operands), spec, *operands)
+
+
+def test_interleaved_labels_are_any_hashables(run, rng):
+    a, b = random(rng, (5, 2, 3)), random(rng, (3, 4))
+    left, bond = ("site", 0), frozenset({1})
+    result = run(
+        lambda a, b: tj.einsum(a, [..., left, bond], b, [bond, None], [None, ..., left]), a, b
+    )
+    assert_einsum(result, "xij,jk->kxi", a, b)
+    assert_einsum(
+        run(lambda a, b: tj.einsum(a, [900, 70, 5], b, [5, 8]), a, b), "xij,jk->kix", a, b
+    )
+
+
+def test_real_tensors_stay_real_until_they_meet_a_complex_one(run, rng):
+    operands = [random(rng, (3, 3), dtype) for dtype in ("int32", "float32", "complex128")]
+    chain = partial(tj.einsum, "ab,bc,cd->ad", optimize=False)
+    assert [k.result for k in tj.explain(chain, *operands).kernels] == [
+        "float64[3,3]",
+        "complex128[3,3]",
+    ]
+    assert_einsum(run(chain, *operands), "ab,bc,cd->ad", *operands)
+
+
+RING, RING_SHAPES = "ab,bc,cd,dea->e", [(2, 3), (3, 4), (4, 5), (5, 6, 2)]
+
+
+@pytest.mark.parametrize(
+    "optimize",
+    [
+        "greedy",
+        "optimal",
+        "dp",
+        True,
+        False,
+        [(2, 3), (0, 1), (0, 1)],
+        [(1,), (0, 1, 3), (1, 0)],
+        ["einsum_path", (0, 1), (0, 1), (0, 1)],
+        opt_einsum.RandomGreedy(max_repeats=2),
+    ],
+    ids=lambda optimize: str(optimize).partition(" object")[0],
+)
+def test_optimize(run, rng, optimize):
+    operands = [random(rng, shape) for shape in RING_SHAPES]
+    assert_einsum(run(partial(tj.einsum, RING, optimize=optimize), *operands), RING, *operands)
+
+
+@pytest.mark.filterwarnings("ignore:::cotengra")
+def test_cotengra_optimizers_and_trees(rng):
+    cotengra = pytest.importorskip("cotengra")
+    operands = [random(rng, shape) for shape in RING_SHAPES]
+    searching = cotengra.HyperOptimizer(
+        methods=["greedy"], optlib="random", max_repeats=2, parallel=False
+    )
+    for optimize in (searching, cotengra.einsum_tree(RING, *RING_SHAPES)):
+        assert_einsum(np.asarray(tj.einsum(RING, *operands, optimize=optimize)), RING, *operands)
+
+
+def test_an_explicit_path_is_followed():
+    shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(9, 2), (2, 9), (9, 2)]]
+    for path, first in (([(0, 1), (0, 1)], "float32[9,9]"), ([(1, 2), (0, 1)], "float32[2,2]")):
+        assert (
+            tj.explain(partial(tj.einsum, "ab,bc,cd", optimize=path), *shapes).kernels[0].result
+            == first
+        )
+
+
+def test_a_thousand_operands(rng):
+    rotation = np.array([[np.cos(0.001), -np.sin(0.001)], [np.sin(0.001), np.cos(0.001)]])
+
+    def trace_of_power(x):
+        return tj.einsum(*(part for i in range(1000) for part in (x, [i, (i + 1) % 1000])), [])
+
+    assert len(tj.explain(trace_of_power, rotation).kernels) == 999
+    np.testing.assert_allclose(jax.jit(trace_of_power)(rotation), 2 * np.cos(1), rtol=1e-11)
