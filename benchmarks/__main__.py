@@ -83,10 +83,15 @@ def select_cases(arguments: argparse.Namespace) -> list[Case]:
 def compile_all(cases: Sequence[Case], arguments: argparse.Namespace) -> list[Programs]:
     forward = [Program(case.network) for case in cases]
     networks = [i for i, case in enumerate(cases) if case.kind == "networks"]
-    ours = compile_ours(forward + [Program(cases[i].network, gradient=True) for i in networks])
-    programs: list[Programs] = [{OURS: compiled} for compiled in ours[: len(cases)]]
-    for i, compiled in zip(networks, ours[len(cases) :], strict=True):
-        programs[i][GRADIENT] = compiled
+    singles = [i for i in range(len(cases)) if i not in networks]
+    programs: list[Programs] = [{} for _ in cases]
+    # Few workers for single ops, whose short compile times would show a crowded machine.
+    for i, compiled in zip(singles, compile_ours([forward[i] for i in singles], 3), strict=True):
+        programs[i][OURS] = compiled
+    jobs = [(i, name) for i in networks for name in (OURS, GRADIENT)]
+    ours = compile_ours([Program(cases[i].network, name == GRADIENT) for i, name in jobs])
+    for (i, name), compiled in zip(jobs, ours, strict=True):
+        programs[i][name] = compiled
     if "xla" in arguments.peers:
         tried = [i for i, case in enumerate(cases) if not case.matches(arguments.skip_xla)]
         outcomes = compile_xla([forward[i] for i in tried], arguments.xla_limit, arguments.keep_xla)

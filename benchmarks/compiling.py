@@ -74,15 +74,16 @@ def _compile_ours(program: Program, cache: str) -> Compiled:
     return _compile(program, tj.einsum)
 
 
-def compile_ours(programs: Sequence[Program]) -> list[Compiled]:
+def compile_ours(programs: Sequence[Program], workers: int = _WORKERS) -> list[Compiled]:
     """Each program twice: with an empty kernel cache, and in a new process with a full one."""
     with tempfile.TemporaryDirectory() as root:
         # The largest first, so that the workers finish together.
         order = sorted(range(len(programs)), key=lambda i: -len(programs[i].network.inputs))
 
         def compile_all() -> dict[int, Compiled]:
-            workers = min(_WORKERS, len(programs))
-            with ProcessPoolExecutor(workers, _PROCESSES, _start_worker, (tj.einsum, root)) as pool:
+            with ProcessPoolExecutor(
+                min(workers, _WORKERS), _PROCESSES, _start_worker, (tj.einsum, root)
+            ) as pool:
                 jobs = {i: pool.submit(_compile_ours, programs[i], f"{root}/{i}") for i in order}
                 return {i: job.result() for i, job in jobs.items()}
 

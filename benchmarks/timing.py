@@ -13,7 +13,7 @@ import numpy as np
 
 import tenferro_jax as tj
 
-_LOOPS = 7
+_LOOPS = 5
 _LOOP_SECONDS = 0.025
 
 
@@ -38,7 +38,7 @@ def jax_runner(function: Callable[..., Any], *operands: Any) -> Runner:
 
 
 def time_together(runners: Mapping[str, Runner]) -> dict[str, float]:
-    """Median seconds for a run. The loops take turns, so that all see the same clocks."""
+    """Median seconds for a run. The loops take turns, so that all see the same drift."""
 
     def loop(runner: Runner, times: int) -> float:
         start = time.perf_counter()
@@ -46,6 +46,7 @@ def time_together(runners: Mapping[str, Runner]) -> dict[str, float]:
         return time.perf_counter() - start
 
     def per_run(runner: Runner, times: int) -> float:
+        runner.repeat(times)  # the clock settles to this contestant's own power draw
         # The difference leaves out the wait at the end, which is not the same for every framework.
         return (loop(runner, 2 + times) - loop(runner, 2)) / times
 

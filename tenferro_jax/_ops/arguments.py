@@ -1,7 +1,7 @@
 """Checking and converting what users pass. Every error names the op and the argument."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -74,7 +74,7 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
 def axis_list(op: str, name: str, axes: Any, rank: int) -> tuple[int, ...]:
     """Distinct axes, counted from 0. Takes one axis or many, and negative ones."""
     try:
-        listed = axes if isinstance(axes, Iterable) and getattr(axes, "ndim", 1) else (axes,)
+        listed = axes if np.iterable(axes) else (axes,)
         given = tuple(map(operator.index, listed))
     except TypeError:
         raise TypeError(f"{op}: {name} must be static integers, got {axes!r}") from None

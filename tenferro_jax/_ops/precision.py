@@ -11,7 +11,7 @@ _FULL_PRESETS = ("F32_F32_F32", "F64_F64_F64", "_X3", "_X6", "_X9")
 
 def allows_tf32(op: str, precision: Any) -> bool:
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision
+        precision = jax.default_matmul_precision.value
     if precision is None or isinstance(precision, DotAlgorithm):
         return False
     if isinstance(precision, tuple | list) and len(precision) == 2:

@@ -82,7 +82,7 @@ def _tiles(problem: Contraction, runs: list[tiles.Runs]) -> dict[Tile, None]:
         ),
         *tiles.nearest_first(problem.axes, large, problem.axes_in(Role.BATCH)),
     ]
-    found = {}
+    found: dict[Tile, None] = {}
     for budgets in _budgets(problem):
         for run_bytes in (32, 128, 1024) if problem.extents[Role.BATCH] > 1 else (1024,):
             builder = tiles.TileBuilder(problem.axes, groups, budgets)

@@ -23,10 +23,10 @@ def round_up(a: int, b: int) -> int:
 
 
 class Span(NamedTuple):
-    """One digit of a counter: it moves `count` times along an axis, `unit` elements each."""
+    """One digit of a counter: `length` places along an axis, `unit` elements apart."""
 
     axis: int
-    count: int
+    length: int
     unit: int = 1
 
 
@@ -34,7 +34,7 @@ Counter = tuple[Span, ...]  # the fastest digit first
 
 
 def count_of(counter: Counter) -> int:
-    return prod(span.count for span in counter)
+    return prod(span.length for span in counter)
 
 
 def memory_order(axes: Sequence[Axis], tensor: int, among: Iterable[int]) -> list[int]:
@@ -131,7 +131,7 @@ class TileBuilder:
 def tiles_along(axes: Sequence[Axis], tile: Tile, order: Iterable[int]) -> Counter:
     """A counter over the tiles on these axes."""
     spans = (Span(i, ceil_div(axes[i].extent, tile[i]), tile[i]) for i in order)
-    return tuple(span for span in spans if span.count > 1)
+    return tuple(span for span in spans if span.length > 1)
 
 
 def within(tile: Tile, order: Iterable[int]) -> Counter:

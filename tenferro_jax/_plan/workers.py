@@ -1,8 +1,10 @@
 """Dividing a tile's product among a block's threads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -24,12 +26,12 @@ class Engine(Enum):
 
 
 class Share(NamedTuple):
-    """Mirrors tiled.cuh: each of `workers` times `lanes` threads takes `count` of `size`."""
+    """Mirrors tiled.cuh: `workers` times `lanes` threads take `each` of `size`."""
 
     size: int
     workers: int
     lanes: int
-    count: int
+    each: int
 
 
 class Words(NamedTuple):
@@ -60,51 +62,68 @@ def _shares(size: int, lanes: int, counts: tuple[int, ...], multiple: int = 1) -
     return [Share(size, w, lanes, round_up(ceil_div(size, w * lanes), multiple)) for w in workers]
 
 
+def _spread(
+    sizes: Sequence[int], engine: Engine, workers: int, rows: Share, columns: Share
+) -> tuple[Share, ...] | None:
+    """Gives the workers that rows and columns leave over to the batch, and then to the depth."""
+    batch_size, _, _, depth_size = sizes
+    spare = workers // (rows.workers * columns.workers)
+    if not spare:
+        return None
+    each = ceil_div(batch_size, spare)
+    batch = Share(batch_size, ceil_div(batch_size, each), 1, each)
+    steps = ceil_div(depth_size, engine.depth_lanes)
+    copies = 1 << (max(1, min(spare // batch.workers, steps // 2)).bit_length() - 1)
+    return (
+        batch,
+        rows,
+        columns,
+        Share(depth_size, copies, engine.depth_lanes, ceil_div(steps, copies)),
+    )
+
+
+def _registers(shares: Sequence[Share], engine: Engine, words: Words, sum_words: int) -> int:
+    _, rows, columns, depth = shares
+    numbers = rows.each * words.lhs + columns.each * words.rhs
+    if engine is Engine.SCALAR:  # the compiler reads several steps of the unrolled loop ahead
+        return sum_words + numbers * words.real + min(depth.each, 16) + _OTHER_REGISTERS
+    # Single precision is held both as read and widened.
+    fragments = numbers * (2 if words.real == 2 else 3)
+    return max(sum_words + fragments + _OTHER_REGISTERS, _LEAST_MMA_REGISTERS)
+
+
 @lru_cache(maxsize=16384)
-def divide(
-    sizes: tuple[int, int, int, int], engine: Engine, threads: int, words: Words
-) -> Division | None:
+def divide(sizes: tuple[int, ...], engine: Engine, threads: int, words: Words) -> Division | None:
     """The division with the shortest critical path that fits the registers, if there is one."""
-    batch_size, row_size, column_size, depth_size = sizes
     tensor = engine is Engine.TENSOR_CORE
-    real = 2 if tensor else words.real
-    sum_words = real * max(words.lhs, words.rhs) * (2 if tensor else 1)
-    most_sum_words = 128 if tensor else 64
-    available = threads // engine.lanes
+    if tensor:  # an instruction covers two of a thread's rows, and gives it two columns
+        row_options = _shares(sizes[1], engine.side_lanes, (2, 4, 6, 8), multiple=2)
+        column_options = _shares(sizes[2], engine.side_lanes, (1, 2, 3, 4, 5, 6, 8, 10))
+        pair, real, most_sum_words, multiply_cost = 2, 2, 128, 8
+    else:
+        row_options = _shares(sizes[1], 1, (1, 2, 3, 4, 6, 8, 12, 16, 32))
+        column_options = _shares(sizes[2], 1, (1, 2, 3, 4, 6, 8, 16))
+        pair, real, most_sum_words, multiply_cost = 1, words.real, 64, 1
 
-    best, least = None, float("inf")
-    row_counts = (2, 4, 6, 8) if tensor else (1, 2, 3, 4, 6, 8, 12, 16, 32)
-    column_counts = (1, 2, 3, 4, 5, 6, 8, 10) if tensor else (1, 2, 3, 4, 6, 8, 16)
-    for rows in _shares(row_size, engine.side_lanes, row_counts, 2 if tensor else 1):
-        for columns in _shares(column_size, engine.side_lanes, column_counts):
-            spare = available // (rows.workers * columns.workers)
-            if not spare:
-                continue
-            batch_count = ceil_div(batch_size, spare)
-            batch = Share(batch_size, ceil_div(batch_size, batch_count), 1, batch_count)
-            sums = batch.count * rows.count * columns.count
-            if sums * sum_words > most_sum_words:
-                continue
-            depth_steps = ceil_div(depth_size, engine.depth_lanes)
-            copies = 1 << (max(1, min(spare // batch.workers, depth_steps // 2)).bit_length() - 1)
-            depth = Share(depth_size, copies, engine.depth_lanes, ceil_div(depth_steps, copies))
-
-            multiplies = depth.count * sums * words.lhs * words.rhs // (2 if tensor else 1)
-            reads = depth.count * batch.count * (rows.count + columns.count)
-            if multiplies + reads > _MOST_UNROLLED:
-                continue
-            writes = sums * (2 if tensor else 1) * (3 if copies > 1 else 1)
-            cost = multiplies * (8 if tensor else 1) + 4 * (reads + writes)
-            if cost < least:
-                warps = ceil_div(
-                    prod(s.workers for s in (batch, rows, columns, depth)) * engine.lanes, 32
-                )
-                fragments = real * (rows.count * words.lhs + columns.count * words.rhs)
-                registers = sums * sum_words + fragments + _OTHER_REGISTERS
-                # The compiler starts reading several steps of the unrolled loop ahead.
-                registers += 0 if tensor else min(depth.count, 16)
-                registers = max(registers, _LEAST_MMA_REGISTERS * tensor)
-                totals = warps * multiplies, warps * reads, warps * writes
-                best = Division(engine, threads, batch, rows, columns, depth, registers, *totals)
-                least = cost
-    return best
+    options = []
+    for rows, columns in product(row_options, column_options):
+        shares = _spread(sizes, engine, threads // engine.lanes, rows, columns)
+        if shares is None:
+            continue
+        batch, _, _, depth = shares
+        products = batch.each * rows.each * columns.each
+        sum_words = products * pair * real * max(words.lhs, words.rhs)
+        multiplies = depth.each * products * words.lhs * words.rhs // pair
+        reads = depth.each * batch.each * (rows.each + columns.each)
+        writes = products * pair * (3 if depth.workers > 1 else 1)
+        if sum_words <= most_sum_words and multiplies + reads <= _MOST_UNROLLED:
+            cost = multiply_cost * multiplies + 4 * (reads + writes)
+            options.append((cost, shares, sum_words, (multiplies, reads, writes)))
+    if not options:
+        return None
+    _, shares, sum_words, instructions = min(options, key=lambda option: option[0])
+    warps = ceil_div(prod(share.workers for share in shares) * engine.lanes, 32)
+    batch, rows, columns, depth = shares
+    registers = _registers(shares, engine, words, sum_words)
+    totals = (warps * count for count in instructions)
+    return Division(engine, threads, batch, rows, columns, depth, registers, *totals)
