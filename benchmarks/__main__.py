@@ -153,9 +153,7 @@ def main() -> None:
     cases = select_cases(arguments)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the others need memory too
     jax.config.update("jax_enable_x64", True)
-    device = jax.devices()[0]
-    if device.platform != "gpu":
-        sys.exit("the benchmark needs a CUDA device, and JAX finds none")
+    device = timing.gpu()
     pytorch = import_module("benchmarks.pytorch") if find_spec("torch") else None
     if pytorch and not pytorch.torch.cuda.is_available():
         pytorch = None

@@ -57,7 +57,7 @@ def numpy_reference(
 
 def tolerance(case: Case) -> float:
     """Of an error relative to the result's typical magnitude. TF32 would miss it on a pair."""
-    allowed = {"permutations": 0, "pairs": 400, "networks": 4000}[case.kind]
+    allowed = {"permutations": 0, "pairs": 400, "networks": 1000}[case.kind]
     return allowed * float(np.finfo(case.network.dtype).eps)
 
 

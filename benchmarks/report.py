@@ -53,8 +53,8 @@ class Result:
         }
 
 
-def table(results: Sequence[Result]) -> Iterator[str]:
-    rows = [result.cells() for result in results]
+def markdown(rows: Sequence[dict[str, str]]) -> Iterator[str]:
+    """Columns that are empty throughout are left out."""
     columns = [
         [name, *(row[name] for row in rows)] for name in rows[0] if any(r[name] for r in rows)
     ]
@@ -65,6 +65,9 @@ def table(results: Sequence[Result]) -> Iterator[str]:
         if number == 0:
             yield f"|{'-' * (widths[0] + 2)}|{''.join('-' * (w + 1) + ':|' for w in widths[1:])}"
 
+
+def table(results: Sequence[Result]) -> Iterator[str]:
+    yield from markdown([result.cells() for result in results])
     yield ""
     yield _summary("Share of the floor", [r.floor / r.seconds[OURS] for r in results], ".0%")
     if gains := [r.best_peer / r.seconds[OURS] for r in results if r.best_peer]:

@@ -1,5 +1,6 @@
 """Timing, and the two ceilings of the device."""
 
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,13 +15,17 @@ import numpy as np
 import tenferro_jax as tj
 
 _LOOPS = 5
-_LOOP_SECONDS = 0.025
 
 
 @dataclass(frozen=True)
 class Runner:
     repeat: Callable[[int], None]  # runs so many times, and waits
     sample: Callable[[np.ndarray], np.ndarray]  # the result at these flat positions
+
+
+def gpu() -> Any:
+    device = jax.devices()[0]
+    return device if device.platform == "gpu" else sys.exit("the benchmark needs a CUDA device")
 
 
 @jax.jit
@@ -37,7 +42,7 @@ def jax_runner(function: Callable[..., Any], *operands: Any) -> Runner:
     return Runner(repeat, lambda positions: np.asarray(_take(function(*operands), positions)))
 
 
-def time_together(runners: Mapping[str, Runner]) -> dict[str, float]:
+def time_together(runners: Mapping[str, Runner], loop_seconds: float = 0.025) -> dict[str, float]:
     """Median seconds for a run. The loops take turns, so that all see the same drift."""
 
     def loop(runner: Runner, times: int) -> float:
@@ -53,7 +58,7 @@ def time_together(runners: Mapping[str, Runner]) -> dict[str, float]:
     lengths = {}
     for name, runner in runners.items():
         runner.repeat(3)
-        lengths[name] = max(4, round(_LOOP_SECONDS * 8 / loop(runner, 8)))
+        lengths[name] = max(4, round(loop_seconds * 8 / loop(runner, 8)))
     rounds = [{x: per_run(runners[x], n) for x, n in lengths.items()} for _ in range(_LOOPS)]
     return {name: median(times[name] for times in rounds) for name in runners}
 

@@ -54,19 +54,26 @@ class Network:
         )
 
     def random_tensors(self, rng: np.random.Generator) -> list[np.ndarray]:
-        """Magnitudes near one, scaled so that the result's are too, however many tensors."""
+        """Random values, scaled so that the result's are near one.
+
+        Only one or two tensors get random signs: in a large network they would cancel until
+        single precision had no digits left.
+        """
         users = Counter(label for labels in self.inputs for label in labels)
+        signed = len(self.inputs) <= 2
         real = np.finfo(self.dtype).dtype
         tensors = []
         for labels in self.inputs:
-            summed = [label for label in labels if label not in self.output]
-            scale = prod(max(1, self.extents[x]) ** (-0.5 / users[x]) for x in summed)
-            parts = 2 if "complex" in self.dtype else 1
-            values = rng.random(parts * prod(self.shape(labels)), real)
+            count = prod(self.shape(labels)) * np.dtype(self.dtype).itemsize // real.itemsize
+            values = rng.random(count, real)
             values -= 0.5
-            values += np.copysign(real.type(0.75), values)
-            values *= scale / parts**0.5
-            tensors.append(values.view(self.dtype).reshape(self.shape(labels)))
+            tensor = values.view(self.dtype).reshape(self.shape(labels))
+            if not signed:
+                tensor += 1
+            summed = [label for label in labels if label not in self.output]
+            share = prod(max(1, self.extents[label]) ** (-1 / users[label]) for label in summed)
+            tensor *= share**0.5 if signed else share
+            tensors.append(tensor)
         return tensors
 
 

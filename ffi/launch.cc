@@ -15,7 +15,7 @@ namespace tenferro {
 namespace {
 
 // Where a kernel parameter comes from.
-enum class Source : int64_t { kOperand = 0, kResult = 1, kConstant = 2 };
+enum class Source : int64_t { kOperand = 0, kResult = 1, kConstant = 2, kZeroedResult = 3 };
 
 CUfunction Load(const Call& call) {
   const Driver& driver = Driver::Get();
@@ -81,6 +81,12 @@ void Execute(const Session& session, const Call& call) {
       addresses[i] = call.Operand(position).untyped_data();
     } else if (source == Source::kResult) {
       addresses[i] = call.Result(position).untyped_data();
+    } else if (source == Source::kZeroedResult) {
+      const ffi::AnyBuffer result = call.Result(position);
+      addresses[i] = result.untyped_data();
+      Check(Driver::Get().cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(addresses[i]), 0,
+                                          result.size_bytes(), session.stream()),
+            "zero a buffer");
     } else if (source == Source::kConstant && position < constants.size()) {
       parameters[i] = const_cast<char*>(constants.data() + position);
     } else {

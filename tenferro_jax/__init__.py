@@ -1,21 +1,123 @@
-"""Tensor contractions and permutations for JAX on shape-specialised CUDA kernels."""
+"""Tensor ops for JAX on shape-specialised CUDA kernels."""
 
+from tenferro_jax import cuda
+from tenferro_jax._ops.capabilities import capabilities
 from tenferro_jax._ops.contract import contract, dot_general, matmul, tensordot, vdot
 from tenferro_jax._ops.einsum import einsum
+from tenferro_jax._ops.elementwise import (
+    abs,
+    add,
+    clamp,
+    compare,
+    conj,
+    cos,
+    div,
+    exp,
+    expm1,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    mul,
+    neg,
+    pow,
+    rem,
+    rsqrt,
+    select,
+    sign,
+    sin,
+    sqrt,
+    sub,
+    tanh,
+)
 from tenferro_jax._ops.explain import explain
+from tenferro_jax._ops.fuse import fuse
+from tenferro_jax._ops.indexing import dynamic_slice, dynamic_update_slice, gather, scatter
+from tenferro_jax._ops.reductions import (
+    reduce_max,
+    reduce_min,
+    reduce_prod,
+    reduce_sum,
+    reduce_sum_squares,
+)
+from tenferro_jax._ops.slicing import concatenate, pad, reverse, slice
+from tenferro_jax._ops.structural import (
+    broadcast_in_dim,
+    broadcast_multiply,
+    cast,
+    copy_into,
+    embed_diagonal,
+    extract_diagonal,
+    reshape,
+    to_contiguous,
+    tril,
+    triu,
+)
 from tenferro_jax._ops.transpose import transpose
+from tenferro_jax._plan.views import View
 from tenferro_jax._runtime.calls import register_targets as _register_targets
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "View",
+    "abs",
+    "add",
+    "broadcast_in_dim",
+    "broadcast_multiply",
+    "capabilities",
+    "cast",
+    "clamp",
+    "compare",
+    "concatenate",
+    "conj",
     "contract",
+    "copy_into",
+    "cos",
+    "cuda",
+    "div",
     "dot_general",
+    "dynamic_slice",
+    "dynamic_update_slice",
     "einsum",
+    "embed_diagonal",
+    "exp",
     "explain",
+    "expm1",
+    "extract_diagonal",
+    "fuse",
+    "gather",
+    "log",
+    "log1p",
     "matmul",
+    "maximum",
+    "minimum",
+    "mul",
+    "neg",
+    "pad",
+    "pow",
+    "reduce_max",
+    "reduce_min",
+    "reduce_prod",
+    "reduce_sum",
+    "reduce_sum_squares",
+    "rem",
+    "reshape",
+    "reverse",
+    "rsqrt",
+    "scatter",
+    "select",
+    "sign",
+    "sin",
+    "slice",
+    "sqrt",
+    "sub",
+    "tanh",
     "tensordot",
+    "to_contiguous",
     "transpose",
+    "tril",
+    "triu",
     "vdot",
 ]
 

@@ -22,6 +22,12 @@ def _fetched(tree):
     return jax.tree.map(np.asarray, tree)
 
 
+def _array_of_type(values, aval):
+    if aval.weak_type:  # filling in an array keeps its weak type
+        return jnp.full(aval.shape, aval.dtype.type().item()).at[...].set(values)
+    return jnp.asarray(values)
+
+
 def portably(fn, *args):
     cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):
@@ -33,7 +39,9 @@ def on_kernels(fn, *args):
         return _fetched(jax.jit(fn)(*args))
 
     def on_shim(op, *operands, **params):
-        return jnp.asarray(op.on_kernels(current_target(), shim.run_step, *operands, **params))
+        results = op.on_kernels(current_target(), shim.run_step, *operands, **params)
+        types = op.result_type(*map(jax.typeof, operands), **params)
+        return jax.tree.map(_array_of_type, results, types)
 
     with ExitStack() as stack:
         stack.enter_context(jax.disable_jit())
@@ -45,9 +53,11 @@ def on_kernels(fn, *args):
 def execute(plan, operands):
     """Runs one particular plan, which need not be the one that the planner would choose."""
     if not has_gpu():
-        return run_plan(plan, operands, shim.run_step)
+        return run_plan(plan, operands, shim.run_step)["result"]
     run_step = partial(call_step, "test", current_target())
-    return np.asarray(jax.jit(lambda buffers: run_plan(plan, buffers, run_step))(operands))
+    return np.asarray(
+        jax.jit(lambda buffers: run_plan(plan, buffers, run_step)["result"])(operands)
+    )
 
 
 def lowered_for_cuda(fn, *args, **jit_options):

@@ -1,5 +1,8 @@
 """Random operands, and NumPy in higher precision to hold results against."""
 
+from functools import partial
+
+import jax
 import numpy as np
 
 FLOATS = [np.dtype(name) for name in ("float32", "float64", "complex64", "complex128")]
@@ -58,3 +61,25 @@ def assert_einsum(actual, spec, *operands, dtype=None, alpha=None, beta=None, in
 def assert_same_bits(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     assert actual.tobytes() == expected.tobytes()
+
+
+def assert_close(actual, expected, tolerance=1e-10):
+    """For whole pytrees; shapes and dtypes must match too."""
+    close = partial(np.testing.assert_allclose, rtol=tolerance, atol=tolerance, strict=True)
+    jax.tree.map(close, actual, expected)
+
+
+def special_values(dtype):
+    """Subnormal numbers are left out, because XLA flushes them to zero on the CPU."""
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.array([False, True])
+    if dtype.kind == "i":
+        limits = np.iinfo(dtype)
+        return np.array([0, 1, -1, 2, 7, -7, limits.max, limits.min, limits.min + 1], dtype)
+    large = float(np.finfo(dtype).max) ** 0.7  # its square overflows
+    if dtype.kind == "f":
+        magnitudes = [0, 1, 0.5, 2, 3, 2.75, 1e-9, 50, 1 / large, large, np.inf]
+        return np.array([np.nan, *magnitudes, *np.negative(magnitudes, dtype=float)], dtype)
+    parts = [0.0, -0.0, 1, -1, 0.3, -2.5, 1e-9, large, np.inf, -np.inf, np.nan]
+    return np.array([complex(re, im) for re in parts for im in parts], dtype)

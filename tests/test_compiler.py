@@ -63,7 +63,7 @@ def compilations(monkeypatch, tmp_path):
     monkeypatch.setenv("TENFERRO_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "_memory", MemoryCache(capacity=0))
     monkeypatch.setattr(
-        compiler, "compile_source", lambda *job: seen.append(job) or compile_source(*job)
+        compiler, "compile_source", lambda *job: seen.append(job[:2]) or compile_source(*job)
     )
     return seen
 

@@ -10,6 +10,11 @@ import tenferro_jax as tj
 
 A, B = np.ones((2, 3)), np.ones((3, 4))
 PLAIN = ((1,), (0,)), ((), ())
+INDEX = np.zeros((2, 1), int)
+GATHER, SCATTER = (
+    kind((1,), (0,), (0,))
+    for kind in (jax.lax.GatherDimensionNumbers, jax.lax.ScatterDimensionNumbers)
+)
 
 REFUSED = [
     (lambda: tj.transpose(A, (0,)), ValueError, r"transpose: axes must name all 2 axes of x, got \(0,\)"),
@@ -56,6 +61,50 @@ REFUSED = [
     (lambda: tj.einsum("ij,jk", A, B, optimize=[(0, 2)]), ValueError, "einsum: step 0 of the path"),
     (lambda: tj.einsum("ij,jk", A, B, optimize=[]), ValueError, "einsum: the path .* leaves 2"),
     (lambda: tj.tensordot(*[np.ones((1,) * 33)] * 2, 0), ValueError, "tensordot: the result .* 64 axes, got 66"),
+    (lambda: tj.add(A, B), ValueError, r"add: the shapes must broadcast .* x \(2, 3\), y \(3, 4\)"),
+    (lambda: tj.exp(1), TypeError, "exp: x must have one of the dtypes float32, float64, complex64, complex128; got int64"),
+    (lambda: tj.compare(A, A, "=="), ValueError, "compare: direction must be one of eq, .* got '=='"),
+    (lambda: tj.compare(A, 1j, "lt"), TypeError, "compare: a or b must have .* got complex128"),
+    (lambda: tj.select(A, A, A), TypeError, "select: pred must have one of the dtypes bool; got float64"),
+    (lambda: tj.cast(A, "float16"), TypeError, "cast: the result must have .* got float16"),
+    (lambda: tj.cast(A, "real"), TypeError, "cast: dtype must be a NumPy dtype"),
+    (lambda: tj.reshape(A, (4,)), ValueError, r"reshape: new_sizes must hold the 6 elements .* got \(4,\)"),
+    (lambda: tj.reshape(A, (-1,)), ValueError, "reshape: new_sizes must not be negative"),
+    (lambda: tj.broadcast_in_dim(A, (2, 4), (0, 1)), ValueError, r"broadcast_in_dim: operand must broadcast to \(2, 4\)"),
+    (lambda: tj.broadcast_multiply(A, (0,), A, (0, 1), (2, 3)), ValueError, "broadcast_multiply: lhs_dims must have an entry"),
+    (lambda: tj.extract_diagonal(A, 1, -1), ValueError, "extract_diagonal: axis_a and axis_b must not name an axis twice"),
+    (lambda: tj.embed_diagonal(A, 0, 3), ValueError, "embed_diagonal: axis_b must be axes"),
+    (lambda: tj.tril(A[0]), ValueError, "tril: x must have two axes or more"),
+    (lambda: tj.triu(A, 0.5), TypeError, "triu: k must be static integers"),
+    (lambda: tj.View((2,), (1, 1)), ValueError, "View: shape must hold a non-negative extent for each stride"),
+    (lambda: tj.View((2,), (1.5,)), TypeError, "View: shape and strides must be sequences of static integers"),
+    (lambda: tj.to_contiguous(A, tj.View((3,), (3,))), ValueError, "to_contiguous: view must stay within the buffer's 6 .* 0 to 6"),
+    (lambda: tj.to_contiguous(A, tj.View((3,), (-1,), 1)), ValueError, "to_contiguous: view must stay .* from -1 to 1"),
+    (lambda: tj.to_contiguous(A, (3,)), TypeError, "to_contiguous: view must be a tenferro_jax.View"),
+    (lambda: tj.copy_into(A, B), ValueError, r"copy_into: src or src_view must have the shape \(3, 4\)"),
+    (lambda: tj.copy_into(A, B, dst_view=tj.View((2, 3), (2, 1))), ValueError, "copy_into: dst_view must not overlap itself"),
+    (lambda: tj.copy_into(A > 0, A), TypeError, "copy_into: src must have the dtype of dst, float64; got bool"),
+    (lambda: tj.reduce_sum(A, (2,)), ValueError, "reduce_sum: axes must be axes of an array of rank 2"),
+    (lambda: tj.reduce_prod(A > 0, 0), TypeError, "reduce_prod: x must have one of the dtypes int32"),
+    (lambda: tj.slice(A, (0, 0), (2, 4)), ValueError, r"slice: .* limit_indices <= \(2, 3\)"),
+    (lambda: tj.slice(A, (0, 0), (2, 3), (1, 0)), ValueError, "slice: strides must be positive"),
+    (lambda: tj.pad(A, 0, [(-3, 0, 0), (0, 0, 0)]), ValueError, "pad: padding_config must not crop more"),
+    (lambda: tj.pad(A, 0, [(1, 1), (1, 1)]), ValueError, r"pad: padding_config must hold \(low, high, interior\)"),
+    (lambda: tj.pad(A, 1j, [(0, 0, 0)] * 2), TypeError, "pad: padding_value must have the dtype of operand"),
+    (lambda: tj.concatenate([A, B], 0), ValueError, r"concatenate: operand 1 must have the shape \(2, 3\)"),
+    (lambda: tj.concatenate([], 0), ValueError, "concatenate: operands must hold an array"),
+    (lambda: tj.gather(A, A[:, :1], GATHER, (1, 3)), TypeError, "gather: start_indices must hold integers, got float64"),
+    (lambda: tj.gather(A, INDEX, GATHER, (1, 4)), ValueError, "gather: dimension_numbers must suit the shapes"),
+    (lambda: tj.gather(A, INDEX, SCATTER, (1, 3)), TypeError, "gather: dimension_numbers must be a jax.lax.GatherDimensionNumbers"),
+    (lambda: tj.gather(A, INDEX, GATHER, (1, 3), mode="wrap"), ValueError, "gather: mode must be .* got 'wrap'"),
+    (lambda: tj.gather(A, INDEX, GATHER, (1, 3), mode="fill", fill_value=A), TypeError, "gather: fill_value must be a static float64 scalar"),
+    (lambda: tj.scatter(A, INDEX, A, SCATTER, combine="sum"), ValueError, "scatter: combine must be one of set, add"),
+    (lambda: tj.scatter(A > 0, INDEX, A > 0, SCATTER), TypeError, "scatter: operand, with combine='add', must have"),
+    (lambda: tj.scatter(A, INDEX, B, SCATTER), ValueError, "scatter: dimension_numbers must suit the shapes"),
+    (lambda: tj.dynamic_slice(A, (0,), (1, 1)), ValueError, "dynamic_slice: start_indices must be 2 scalars"),
+    (lambda: tj.dynamic_slice(A, (0, 0.0), (1, 1)), TypeError, "dynamic_slice: start_indices must hold integers"),
+    (lambda: tj.dynamic_update_slice(A, B, (0, 0)), ValueError, "dynamic_update_slice: the shape of update must fit"),
+    (lambda: tj.fuse(A), TypeError, "fuse: fn must be a function"),
 ]  # fmt: skip
 
 

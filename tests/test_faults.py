@@ -3,11 +3,14 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import tenferro_jax as tj
-from tests.reference import FLOATS, assert_einsum, assert_same_bits, random
+from tenferro_jax._ops.capabilities import SAMPLE_CALLS
+from tests.backends import on_kernels, portably
+from tests.reference import FLOATS, assert_close, assert_einsum, assert_same_bits, random
 
 # Shapes (m, n, k) that reach each way of writing a result.
 ROUTES = {
@@ -96,3 +99,49 @@ def test_an_empty_sum_leaves_beta_times_into(run, rng):
 
 def test_a_sum_over_all_axes_is_a_scalar(run):
     assert_same_bits(run(partial(tj.einsum, "ijk->"), np.ones((50, 60, 70))), np.array(210_000.0))
+
+
+def test_maximum_with_nan_alone_fused_and_reduced(run):
+    def program(x):
+        fused = tj.fuse(lambda x: jnp.maximum(1, x).max())
+        return (
+            tj.maximum(x[70_000], 1.0),
+            tj.minimum(1.0, x[70_000]),
+            fused(x),
+            tj.reduce_max(x, 0),
+            tj.reduce_min(x, 0),
+        )
+
+    x = np.ones(100_000)
+    x[70_000] = np.nan
+    assert np.isnan(run(program, x)).all()
+
+
+def test_abs_sign_rem_and_complex_division(run):
+    def program(zero, nan, one, infinity, huge):
+        return tj.abs(zero), tj.sign(nan), tj.rem(one, infinity), tj.div(one, huge)
+
+    zero, nan, one, tiny = run(
+        program, *np.array([-0.0, np.nan, 1, np.inf]), np.complex128(1e200 + 1e200j)
+    )
+    assert zero == 0 and not np.signbit(zero) and np.isnan(nan) and one == 1
+    np.testing.assert_allclose(tiny, 5e-201 - 5e-201j, rtol=1e-15)
+
+
+def test_a_triangle_far_from_the_matrix(run):
+    x = np.ones((3, 4))
+    results = run(lambda x: [f(x, k) for f in (tj.tril, tj.triu) for k in (2**62, -(2**62))], x)
+    np.testing.assert_array_equal(results, [x, 0 * x, 0 * x, x])
+
+
+def test_reducing_all_axes_gives_a_scalar(run):
+    assert_same_bits(run(lambda x: tj.reduce_sum(x, (0, 1)), np.ones((5, 6))), np.array(30.0))
+
+
+@pytest.mark.parametrize("name", SAMPLE_CALLS)
+def test_every_op_on_slices_that_start_one_element_in(rng, name):
+    def shifted(x):
+        return SAMPLE_CALLS[name](x[1:10].reshape(3, 3), x[3:].reshape(3, 3))
+
+    x = np.abs(random(rng, 12, "float32"))
+    assert_close(on_kernels(shifted, x), portably(shifted, x), 1e-5)

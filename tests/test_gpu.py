@@ -109,7 +109,7 @@ def transpose_for(target):
     plan = plan_permutation(Permutation(axes_of(("ab", (2, 3)), ("ba", (3, 2))), np.dtype(float)))
     run_step = partial(calls.call_step, "some_op", target)
     return np.asarray(
-        jax.jit(lambda x: calls.run_plan(plan, {"source": x}, run_step))(np.arange(6.0))
+        jax.jit(lambda x: calls.run_plan(plan, {"source": x}, run_step)["result"])(np.arange(6.0))
     )
 
 
@@ -179,6 +179,9 @@ def transposed(x):
     return tj.transpose(x.reshape(65537, 65539)).reshape(-1)
 
 print(*where_are_the_ones(transposed(basis_state(65537 * 65539, 65536 * 65539 + 65537, "uint8"))))
+flags = tj.reverse(basis_state(2**32 + 6, 1, "bool").reshape(2, -1), 0)
+print(*where_are_the_ones(flags), int(tj.reduce_max(flags, (0, 1))))
+del flags
 state = flip_the_top_qubit(basis_state(2**32, 0, "float32"))
 print(*where_are_the_ones(state), int(tj.vdot(state, state)))
 del state
@@ -188,4 +191,53 @@ product = jax.jit(lambda x: tj.matmul(x.reshape(2**22, 520), jnp.eye(520, dtype=
 print(*where_are_the_ones(product))
 """
     output = run_python(program, XLA_PYTHON_CLIENT_ALLOCATOR="platform").split()
-    assert list(map(int, output)) == [65537 * 65537 + 65536, 1, 2**31, 1, 1, 2**22 * 520 - 2, 1]
+    assert list(map(int, output)) == [
+        65537 * 65537 + 65536,
+        1,
+        2**31 + 4,
+        1,
+        1,
+        2**31,
+        1,
+        1,
+        2**22 * 520 - 2,
+        1,
+    ]
+
+
+def test_split_reductions_and_contended_scatters_repeat_bit_for_bit(rng):
+    x, bins = jnp.asarray(random(rng, 1 << 22, "float32")), jnp.zeros((1 << 22, 1), "int32")
+    numbers = jax.lax.ScatterDimensionNumbers((), (0,), (0,))
+
+    @jax.jit
+    def totals(x):
+        return jnp.stack([tj.reduce_sum(x, 0), tj.scatter(x[:1] * 0, bins, x, numbers)[0]])
+
+    assert len({np.asarray(totals(x)).tobytes() for _ in range(20)}) == 1
+    np.testing.assert_allclose(totals(x), np.sum(np.asarray(x), dtype=float), atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, i: tj.dynamic_update_slice(x, jnp.ones(1), [i]),
+        lambda x, i: tj.scatter(
+            x,
+            jnp.full((2, 1), i),
+            jnp.full(2, 0.5),
+            jax.lax.ScatterDimensionNumbers((), (0,), (0,)),
+        ),
+        lambda x, i: tj.copy_into(jnp.ones(4), x, dst_view=tj.View((4,), (1,))),
+    ],
+)
+def test_updates_work_in_place_on_a_donated_loop_carry(update):
+    x = jnp.zeros(1 << 22)
+    address = x.unsafe_buffer_pointer()
+    loop = jax.jit(
+        lambda x: jax.lax.fori_loop(0, 4, lambda i, x: update(x, i), x), donate_argnums=0
+    )
+    compiled = loop.lower(x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 100
+    result = compiled(x)
+    assert result.unsafe_buffer_pointer() == address
+    assert result[:5].tolist() == [1, 1, 1, 1, 0]

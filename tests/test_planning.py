@@ -53,7 +53,7 @@ def test_benchmark_pairs_neither_spill_nor_copy_what_is_memory_bound(name):
     problem = contraction_of(*tensors, Arithmetic((np.dtype(network.dtype),) * 3))
     plan = plan_contraction(problem, target)
     if gemm.is_memory_bound(problem, target):
-        temporaries = sum(step.writes.bytes for step in plan.steps[:-1])
+        temporaries = sum(step.writes[0].bytes for step in plan.steps[:-1])
         assert temporaries < max(problem.tensor_bytes) / 16
     for step in plan.steps:
         if not isinstance(step.kernel, gemm.Gemm):

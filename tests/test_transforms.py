@@ -13,7 +13,7 @@ from jax.test_util import check_grads
 
 import tenferro_jax as tj
 from tests.backends import lowered_for_cuda, portably
-from tests.reference import random
+from tests.reference import assert_close, random
 
 C, R = "complex128", "float64"
 
@@ -60,12 +60,6 @@ twins = pytest.mark.parametrize("name", TWINS)
 def draw(rng, name):
     ours, theirs, types = TWINS[name]
     return ours, theirs, [random(rng, *kind) for kind in types]
-
-
-def assert_close(actual, expected):
-    jax.tree.map(
-        partial(np.testing.assert_allclose, rtol=1e-10, atol=1e-10, strict=True), actual, expected
-    )
 
 
 def loss(fn):

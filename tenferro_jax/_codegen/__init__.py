@@ -1,13 +1,19 @@
 """From a plan's kernels to CUDA source and launch shapes. No JAX.
 
-The generated text is only named constants and index maps; the code is in `_kernels`.
+The generated text is only named constants, index maps and scalar expressions;
+ the code is in `_kernels`.
 """
 
 from tenferro_jax._codegen.direct import direct_launch, empty_sum_launch
+from tenferro_jax._codegen.loops import map_launch, reduce_launch, tiled_map_launch
+from tenferro_jax._codegen.scatter import scatter_launch
 from tenferro_jax._codegen.source import Launch, headers
 from tenferro_jax._codegen.tiled import permute_launch, tiled_launch
 from tenferro_jax._plan.direct import Direct, EmptySum
+from tenferro_jax._plan.map import Map, TiledMap
 from tenferro_jax._plan.permute import Permute
+from tenferro_jax._plan.reduce import Reduce
+from tenferro_jax._plan.scatter import ScatterRows
 from tenferro_jax._plan.steps import Kernel
 from tenferro_jax._plan.tiled import Tiled
 
@@ -24,4 +30,12 @@ def launch_of(kernel: Kernel) -> Launch:
             return direct_launch(kernel)
         case EmptySum():
             return empty_sum_launch(kernel)
+        case Map():
+            return map_launch(kernel)
+        case TiledMap():
+            return tiled_map_launch(kernel)
+        case Reduce():
+            return reduce_launch(kernel)
+        case ScatterRows():
+            return scatter_launch(kernel)
     raise TypeError(f"{kernel.strategy} is not a generated kernel")

@@ -10,13 +10,13 @@ import numpy as np
 
 from tenferro_jax._plan.problem import Arithmetic
 
-# A number or truth value becomes a constant, a string a type alias, a mapping a nested struct.
-Members: TypeAlias = Mapping[str, "int | str | Members"]
+# A number or truth value becomes a constant, a string a type alias and a mapping a nested struct.
+# A list holds the lines of a definition in braces, whose head is the member's name.
+Members: TypeAlias = Mapping[str, "int | str | list[str] | Members"]
 
 _C_TYPES = {
     "bool": "bool",
-    "int32": "i32",
-    "int64": "i64",
+    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     "float32": "float",
     "float64": "double",
     "complex64": "Complex<float>",
@@ -26,7 +26,7 @@ _C_TYPES = {
 
 @dataclass(frozen=True)
 class Launch:
-    """A kernel whose parameters are a step's reads, its result and then `constants`."""
+    """A kernel whose parameters are a step's reads, its writes and then `constants`."""
 
     name: str
     source: str
@@ -34,6 +34,7 @@ class Launch:
     threads: int
     shared_bytes: int = 0
     constants: tuple[bytes, ...] = ()
+    options: tuple[str, ...] = ()  # for NVRTC
 
 
 @cache
@@ -43,7 +44,8 @@ def headers() -> dict[str, str]:
 
 
 def c_type(dtype: np.dtype) -> str:
-    return _C_TYPES[dtype.name]
+    """A dtype that we only move, such as float16, is carried as its bits."""
+    return _C_TYPES.get(dtype.name, f"u{8 * dtype.itemsize}")
 
 
 def _struct(name: str, members: Members) -> list[str]:
@@ -52,26 +54,39 @@ def _struct(name: str, members: Members) -> list[str]:
         if isinstance(value, bool):
             lines.append(f"static constexpr bool {member} = {str(value).lower()};")
         elif isinstance(value, int):
-            lines.append(f"static constexpr u32 {member} = {value};")
+            lines.append(f"static constexpr u{32 if value < 1 << 32 else 64} {member} = {value};")
         elif isinstance(value, str):
             lines.append(f"using {member} = {value};")
+        elif isinstance(value, list):
+            lines += [f"{member} {{", *(f"  {line}" for line in value), "};"]
         else:
             lines += _struct(member, value)
     return [f"struct {name} {{", *(f"  {line}" for line in lines), "};"]
 
 
 def kernel_source(
-    template: str, members: Members, parameters: Mapping[str, str], blocks_per_sm: int = 1
+    template: str,
+    members: Members,
+    parameters: Mapping[str, str],
+    blocks_per_sm: int = 1,
+    header: str | None = None,
+    bundled: int | None = None,
 ) -> tuple[str, str]:
-    """The name and source of a kernel that calls `template<P>` from `template.cuh`."""
+    """The name and source of a kernel that calls `template<P>`, by default from `template.cuh`.
+
+    The first `bundled` parameters are passed on together, in braces.
+    """
     name = f"tenferro_{template}"
     declared = ", ".join(f"{kind} {parameter}" for parameter, kind in parameters.items())
+    arguments = list(parameters)
+    if bundled is not None:
+        arguments[:bundled] = ["{" + ", ".join(arguments[:bundled]) + "}"]
     lines = [
-        f'#include "{template}.cuh"',
+        f'#include "{header or template}.cuh"',
         "using namespace tenferro;",
         *_struct("P", members),
         f"TF_KERNEL(P::kThreads, {blocks_per_sm}) {name}({declared}) {{",
-        f"  {template}<P>({', '.join(parameters)});",
+        f"  {template}<P>({', '.join(arguments)});",
         "}\n",
     ]
     return name, "\n".join(lines)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tenferro_jax._codegen.maps import index_map, walk_members
+from tenferro_jax._codegen.index_maps import index_map, walk_members
 from tenferro_jax._codegen.source import (
     CONTRACTION_PARAMETERS,
     Launch,

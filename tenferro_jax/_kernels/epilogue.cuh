@@ -34,7 +34,7 @@ template <u32 Threads, class T>
 TF_INLINE void fold_copies(T* values, u32 copies, u32 length) {
   __syncthreads();
   for (u32 half = copies / 2 * length; half >= length; half /= 2) {
-    for (u32 i = threadIdx.x; i < half; i += Threads) add(values[i], values[half + i]);
+    for (u32 i = threadIdx.x; i < half; i += Threads) accumulate(values[i], values[half + i]);
     __syncthreads();
   }
 }

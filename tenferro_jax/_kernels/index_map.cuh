@@ -7,13 +7,13 @@
 namespace tenferro {
 
 // One mixed-radix digit of an index, times a stride. Extent 0 marks the leading digit.
-template <u32 Divisor, u32 Extent, u64 Stride>
+template <u64 Divisor, u64 Extent, i64 Stride>
 struct Digit {
-  template <class Offset>
-  static TF_INLINE Offset at(u32 index) {
-    u32 digit = index / Divisor;
-    if constexpr (Extent != 0) digit %= Extent;
-    return Offset{digit} * Offset{Stride};
+  template <class Offset, class Index>
+  static TF_INLINE Offset at(Index index) {
+    Index digit = index / Index{Divisor};
+    if constexpr (Extent != 0) digit %= Index{Extent};
+    return static_cast<Offset>(digit) * static_cast<Offset>(Stride);
   }
 
   // Whether adding a multiple of Step to an index below Step never carries across this digit.
@@ -25,13 +25,14 @@ struct Digit {
 
 template <class Offset, class... Digits>
 struct Map {
-  static TF_INLINE Offset at([[maybe_unused]] u32 index) {
+  template <class Index>
+  static TF_INLINE Offset at([[maybe_unused]] Index index) {
     return (Offset{0} + ... + Digits::template at<Offset>(index));
   }
 
   // at(first + i * Step) for first < Step, as a run-time part plus a constant where possible.
   template <u32 Step>
-  static TF_INLINE Offset at(u32 first, u32 i) {
+  static TF_INLINE Offset at_step(u32 first, u32 i) {
     if constexpr ((Digits::template kSplitsAt<Step> && ...)) {
       return at(first) + at(i * Step);
     } else {

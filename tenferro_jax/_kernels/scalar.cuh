@@ -9,6 +9,8 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
+using i8 = signed char;
+using i16 = short;
 using i32 = int;
 using i64 = long long;
 
@@ -21,6 +23,14 @@ template <class T>
 constexpr bool kIsComplex = false;
 template <class Real>
 constexpr bool kIsComplex<Complex<Real>> = true;
+
+template <class T, class Bits>
+TF_INLINE T from_bits(Bits bits) {
+  static_assert(sizeof(T) == sizeof(Bits));
+  T value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
 
 // A cast. From complex to real it keeps the real part, as the gradient of a real operand needs.
 template <class To, class From>
@@ -80,7 +90,7 @@ TF_INLINE void multiply_add(Complex<Real>& sum, Complex<Real> a, Complex<Real> b
 }
 
 template <class T>
-TF_INLINE void add(T& sum, T x) {
+TF_INLINE void accumulate(T& sum, T x) {
   if constexpr (kIsComplex<T>) {
     multiply_add(sum, x, decltype(T::re){1});
   } else {

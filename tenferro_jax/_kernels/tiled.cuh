@@ -25,7 +25,7 @@ struct Share {
 
   template <class Map>
   TF_INLINE u32 offset(u32 i) const {
-    return Map::template at<kStep>(first, i);
+    return Map::template at_step<kStep>(first, i);
   }
 };
 

@@ -1,1 +1,6 @@
 """The public functions and the primitives behind them."""
+
+# Importing these registers the derivatives of primitives that are defined elsewhere.
+from tenferro_jax._ops import fusion_rules, window_rules
+
+__all__ = ["fusion_rules", "window_rules"]

@@ -1,7 +1,7 @@
 """Checking and converting what users pass. Every error names the op and the argument."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -45,39 +45,97 @@ def check_rank(op: str, name: str, rank: int) -> None:
         raise ValueError(f"{op}: {name} may have at most {MOST_AXES} axes, got {rank}")
 
 
+def movable(op: str, name: str, value: Any) -> jax.Array:
+    """An operand of an op that only moves data."""
+    array = as_array(op, name, value)
+    dtype = array.dtype
+    if not isinstance(dtype, np.dtype) or (
+        dtype.kind != "b" and jax.dtypes.itemsize_bits(dtype) % 8
+    ):
+        raise TypeError(f"{op}: {name} must have a numeric dtype of whole bytes, got {dtype}")
+    return array
+
+
+def check_dtype(op: str, name: str, dtype: Any, kinds: str = "bifc") -> None:
+    supported = [candidate for candidate in NUMERIC_DTYPES if candidate.kind in kinds]
+    if dtype not in supported:
+        raise TypeError(
+            f"{op}: {name} must have one of the dtypes {', '.join(map(str, supported))}; "
+            f"got {dtype}. Convert it with astype."
+        )
+
+
+def numeric(op: str, name: str, value: Any, kinds: str = "bifc") -> jax.Array:
+    """An operand of arithmetic. `kinds` holds the NumPy kinds that the op takes."""
+    array = as_array(op, name, value)
+    check_dtype(op, name, array.dtype, kinds)
+    return array
+
+
 def promote(op: str, values: Mapping[str, Any]) -> tuple[np.dtype, list[jax.Array]]:
-    """The result's dtype, as in jax.numpy, and the operands.
+    """The result's dtype, as in jax.numpy, and the operands of a contraction.
 
     Only Python scalars and other weakly typed values are converted; the kernels convert the rest
     as they read them.
     """
-    arrays = [as_array(op, name, value) for name, value in values.items()]
-    for name, array in zip(values, arrays, strict=True):
-        if array.dtype not in NUMERIC_DTYPES:
-            raise TypeError(
-                f"{op}: {name} must have one of the dtypes {', '.join(map(str, NUMERIC_DTYPES))}; "
-                f"got {array.dtype}. Convert it with astype."
-            )
+    arrays = [numeric(op, name, value) for name, value in values.items()]
     dtype = jnp.result_type(*arrays)
     return dtype, [
         array.astype(dtype if array.dtype.kind == "c" else real_dtype(dtype))
-        if jax.typeof(array).weak_type
+        if is_weak(array)
         else array
         for array in arrays
     ]
+
+
+def is_weak(array: jax.Array) -> bool:
+    return jax.typeof(array).weak_type
+
+
+def check_same_dtype(
+    op: str, name: str, array: jax.Array, other_name: str, other: jax.Array
+) -> None:
+    if array.dtype != other.dtype:
+        raise TypeError(
+            f"{op}: {name} must have the dtype of {other_name}, {other.dtype}; got {array.dtype}. "
+            "Convert it with astype."
+        )
 
 
 def real_dtype(dtype: np.dtype) -> np.dtype:
     return dtype.type().real.dtype
 
 
+def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
+    """Takes one integer or many."""
+    try:
+        return tuple(map(operator.index, values if np.iterable(values) else (values,)))
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be static integers, got {values!r}") from None
+
+
+def extents(op: str, name: str, values: Any) -> tuple[int, ...]:
+    shape = integers(op, name, values)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{op}: {name} must not be negative, got {shape}")
+    check_rank(op, name, len(shape))
+    return shape
+
+
+def check_count(op: str, name: str, values: Sequence[Any], rank: int) -> None:
+    if len(values) != rank:
+        raise ValueError(
+            f"{op}: {name} must have an entry for each of the operand's {rank} axes, got {values}"
+        )
+
+
+def one_axis(op: str, name: str, axis: Any, rank: int) -> int:
+    return axis_list(op, name, [axis], rank)[0]
+
+
 def axis_list(op: str, name: str, axes: Any, rank: int) -> tuple[int, ...]:
     """Distinct axes, counted from 0. Takes one axis or many, and negative ones."""
-    try:
-        listed = axes if np.iterable(axes) else (axes,)
-        given = tuple(map(operator.index, listed))
-    except TypeError:
-        raise TypeError(f"{op}: {name} must be static integers, got {axes!r}") from None
+    given = integers(op, name, axes)
     if not all(-rank <= axis < rank for axis in given):
         raise ValueError(f"{op}: {name} must be axes of an array of rank {rank}, got {given}")
     result = tuple(axis % rank for axis in given)

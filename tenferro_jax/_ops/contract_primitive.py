@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching
 
 from tenferro_jax._ops import contract_portable as portable
 from tenferro_jax._ops.contract_portable import Labels
-from tenferro_jax._ops.primitive import Op, bind, define, retyped
+from tenferro_jax._ops.primitive import Op, bind, define, is_zero, result_like, zero_tangent
 from tenferro_jax._plan.contract import plan_contraction
 from tenferro_jax._plan.problem import Arithmetic, contraction_of
 from tenferro_jax._plan.steps import Plan
@@ -50,8 +50,7 @@ def bind_contract(
 
 
 def _result_type(*operands: Any, shape: tuple[int, ...], dtype: np.dtype, **_: Any) -> Any:
-    on_a_mesh = [operand for operand in operands if not operand.sharding.mesh.empty]
-    return retyped((on_a_mesh or operands)[0], shape, dtype=dtype, weak_type=False)
+    return result_like(operands, shape, dtype)
 
 
 def _portable(
@@ -114,13 +113,9 @@ def _jvp_rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) ->
         lambda dot: _scaled(scaling[1], dot),
     )
     result = bind_contract(*primals, **params)
-    moving = [
-        term(dot)
-        for term, dot in zip(terms, tangents, strict=False)
-        if not isinstance(dot, ad.Zero) and dot.dtype != jax.dtypes.float0
-    ]
+    moving = [term(dot) for term, dot in zip(terms, tangents, strict=False) if not is_zero(dot)]
     if not moving:
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+        return result, zero_tangent(result)
     return result, reduce(ad.add_tangents, moving)
 
 

@@ -57,7 +57,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     for equation in _equations(jax.make_jaxpr(fn)(*args).jaxpr):
         if op := OPS.get(equation.primitive):
             plan = op.plan(target, *(x.aval for x in equation.invars), **equation.params)
-            result = _short_type(equation.outvars[0].aval)
+            result = " ".join(_short_type(variable.aval) for variable in equation.outvars)
             kernels += [
                 KernelReport(
                     op.name,

@@ -9,61 +9,91 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import mlir, xla
+from jax.interpreters import ad, mlir, xla
 from jax.sharding import PartitionSpec
 
 from tenferro_jax._plan.steps import Plan
 from tenferro_jax._plan.target import Target
-from tenferro_jax._runtime.calls import Buffers, call_step, run_plan
+from tenferro_jax._runtime.calls import call_step, run_plan
 from tenferro_jax._runtime.device import current_target
 
 
 @dataclass(frozen=True)
 class Op:
     name: str
-    operand_names: tuple[str, ...]  # as the op's plans call them
+    # As the op's plans call its operands. With "{}" in it, the last name numbers all the rest.
+    operand_names: tuple[str, ...]
     result_type: Callable[..., Any]  # (*operand types, **params)
-    portable: Callable[..., jax.Array]  # (*operands, **params), in plain JAX
+    portable: Callable[..., Any]  # (*operands, **params), in plain JAX
     plan: Callable[..., Plan]  # (target, *operand types, **params)
+    multiple_results: bool = False
 
     def on_kernels(
         self, target: Target, run_step: Callable[..., Any], *operands: Any, **params: Any
-    ) -> jax.Array:
+    ) -> Any:
         types = [jax.typeof(operand) for operand in operands]
-        result = self.result_type(*types, **params)
+        *fixed, numbered = self.operand_names
+        names = [*fixed, *map(numbered.format, range(len(operands)))]
         plan = self.plan(target, *types, **params)
-        if prod(result.shape) == 0:
-            return jnp.zeros(result.shape, result.dtype)
-        if not plan.steps:
-            return operands[0].reshape(result.shape)
-        buffers: Buffers = dict(zip(self.operand_names, operands, strict=False))
-        return run_plan(plan, buffers, run_step).reshape(result.shape)
+        buffers = run_plan(plan, dict(zip(names, operands, strict=False)), run_step)
+        result_types = self.result_type(*types, **params)
+        results = [
+            buffers[name].reshape(aval.shape)
+            if prod(aval.shape)
+            else jnp.zeros(aval.shape, aval.dtype)
+            for name, aval in zip(
+                plan.results, result_types if self.multiple_results else [result_types], strict=True
+            )
+        ]
+        return results if self.multiple_results else results[0]
 
 
 OPS: dict[Primitive, Op] = {}
 
 
 def define(op: Op) -> Primitive:
-    def on_cuda(*operands: jax.Array, **params: Any) -> jax.Array:
+    def calls(*operands: jax.Array, **params: Any) -> Any:
         target = current_target()
         return op.on_kernels(target, partial(call_step, op.name, target), *operands, **params)
 
+    def on_cuda(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        with jax.enable_x64(True):  # a plan's own buffers keep their dtypes under either setting
+            return mlir.lower_fun(calls, op.multiple_results)(context, *operands, **params)
+
     primitive = Primitive(op.name)
+    primitive.multiple_results = op.multiple_results
     primitive.def_impl(partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(op.result_type)
-    mlir.register_lowering(primitive, mlir.lower_fun(op.portable, multiple_results=False))
-    mlir.register_lowering(primitive, mlir.lower_fun(on_cuda, multiple_results=False), "cuda")
+    mlir.register_lowering(primitive, mlir.lower_fun(op.portable, op.multiple_results))
+    mlir.register_lowering(primitive, on_cuda, "cuda")
     OPS[primitive] = op
     return primitive
 
 
-def retyped(aval: Any, shape: Sequence[int], **changes: Any) -> Any:
+def result_like(
+    operands: Sequence[Any], shape: Sequence[int], dtype: Any, weak_type: bool = False
+) -> Any:
     """A result's type. Deriving it from an operand's keeps its mesh and varying axes."""
+    on_a_mesh = [aval for aval in operands if not aval.sharding.mesh.empty]
+    aval = (on_a_mesh or operands or [jax.typeof(0)])[0]
     sharding = aval.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
-    return aval.update(shape=tuple(shape), sharding=sharding, **changes)
+    return aval.update(shape=tuple(shape), dtype=dtype, weak_type=weak_type, sharding=sharding)
 
 
-def bind(primitive: Primitive, *operands: Any, **params: Any) -> jax.Array:
+def is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0
+
+
+def zero_tangent(primal: Any) -> ad.Zero:
+    return ad.Zero(jax.typeof(primal).to_tangent_aval())
+
+
+def type_of(operand: Any) -> Any:
+    """For transposition rules, whose linear operands are placeholders."""
+    return operand.aval if ad.is_undefined_primal(operand) else jax.typeof(operand)
+
+
+def bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
     """Binds operands that are whole, and that vary over the same axes of a `shard_map`."""
     types = [jax.typeof(operand) for operand in operands]
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in types))

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.interpreters import ad, batching
 from jax.typing import ArrayLike
 
-from tenferro_jax._ops.arguments import as_array, axis_list, flag
-from tenferro_jax._ops.primitive import Op, bind, define, retyped
+from tenferro_jax._ops.arguments import axis_list, flag, movable
+from tenferro_jax._ops.primitive import Op, bind, define, result_like
 from tenferro_jax._plan.permute import plan_permutation
 from tenferro_jax._plan.problem import Permutation, axes_of
 from tenferro_jax._plan.steps import Plan
@@ -21,9 +20,7 @@ def transpose(x: ArrayLike, axes: Sequence[int] | None = None, *, conj: bool = F
 
     Takes every dtype of whole bytes and keeps every bit.
     """
-    x = as_array("transpose", "x", x)
-    if not isinstance(x.dtype, np.dtype) or _is_sub_byte(x.dtype):
-        raise TypeError(f"transpose: x must have a numeric dtype of whole bytes, got {x.dtype}")
+    x = movable("transpose", "x", x)
     order = axis_list("transpose", "axes", range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     if len(order) != x.ndim:
         raise ValueError(f"transpose: axes must name all {x.ndim} axes of x, got {axes}")
@@ -31,12 +28,8 @@ def transpose(x: ArrayLike, axes: Sequence[int] | None = None, *, conj: bool = F
     return bind(transpose_p, x, axes=order, conj=conj)
 
 
-def _is_sub_byte(dtype: np.dtype) -> bool:
-    return dtype.kind != "b" and jax.dtypes.itemsize_bits(dtype) % 8 != 0
-
-
 def _result_type(x: Any, *, axes: tuple[int, ...], conj: bool) -> Any:
-    return retyped(x, [x.shape[axis] for axis in axes])
+    return result_like([x], [x.shape[axis] for axis in axes], x.dtype, x.weak_type)
 
 
 def _portable(x: jax.Array, *, axes: tuple[int, ...], conj: bool) -> jax.Array:

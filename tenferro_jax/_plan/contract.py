@@ -78,15 +78,15 @@ def _swapped(problem: Contraction) -> Contraction:
     )
 
 
-def _result(problem: Contraction, name: str = "result") -> Buffer:
-    return Buffer(name, problem.sizes[OUT], problem.arithmetic.dtypes[OUT])
+def _result(problem: Contraction) -> tuple[Buffer]:
+    return (Buffer("result", problem.sizes[OUT], problem.arithmetic.dtypes[OUT]),)
 
 
-def _empty_sum(problem: Contraction, name: str = "result") -> Step:
+def _empty_sum(problem: Contraction) -> Step:
     # Not even an infinite alpha changes an empty sum.
     kernel = EmptySum(replace(problem, arithmetic=replace(problem.arithmetic, scales=False)))
     beta, into = ("beta", "into") if problem.arithmetic.accumulates else (None, None)
-    return Step(kernel, (beta,), _result(problem, name), into)
+    return Step(kernel, (beta,), _result(problem), into)
 
 
 def _final_steps(problem: Contraction, kernel: Kernel, names: Sequence[str]) -> tuple[Step, ...]:
@@ -95,7 +95,7 @@ def _final_steps(problem: Contraction, kernel: Kernel, names: Sequence[str]) -> 
     beta, into = ("beta", "into") if arithmetic.accumulates else (None, None)
     before: tuple[Step, ...] = ()
     if problem.elements(OUT) < problem.sizes[OUT]:  # it writes a diagonal only
-        before, into = (_empty_sum(problem, "background"),), "background"
+        before, into = (_empty_sum(problem),), "result"
     reads = (*names, "alpha" if arithmetic.scales else None, beta)
     return (*before, Step(kernel, reads, _result(problem), into))
 
@@ -114,7 +114,7 @@ def _tiled_plan(
     parts = Buffer("parts", total.sizes[LHS], total.arithmetic.dtypes[LHS])
     return Plan(
         (
-            Step(kernel, (*names, None, None), parts),
+            Step(kernel, (*names, None, None), (parts,)),
             *_final_steps(total, direct_kernel(total, target), ("parts", "one")),
         ),
         (Constant("one", 1, total.arithmetic.dtypes[RHS]),),

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise, product
 
+import numpy as np
+
 from tenferro_jax._plan.permute import permute_seconds, permute_step
 from tenferro_jax._plan.problem import (
     LHS,
@@ -216,7 +218,7 @@ def gemm_plan(
         if strides is None:
             strides, axes = _packed(problem, tensor, layout)
             steps.append(permute_step(Permutation(axes, dtype, conjugate), name, f"packed {name}"))
-            name, conjugate = steps[-1].writes.name, False
+            name, conjugate = steps[-1].writes[0].name, False
         transposed = strides[_untransposed_inner(tensor, layout.m_side)] != 1
         reads.append(name)
         operations.append(Operation(transposed + conjugate))
@@ -243,6 +245,8 @@ def gemm_plan(
         reads += ["alpha", "beta"]
         constants = () if arithmetic.accumulates else (Constant("beta", 0, dtype),)
     # The workspace sizes are those that cuBLAS's manual recommends.
-    scratch = (32 if target.capability >= 90 else 4) * KIB * KIB
-    writes = Buffer("product", problem.sizes[OUT], dtype)
-    return Plan((*steps, Step(kernel, tuple(reads), writes, into, scratch), *unpack), constants)
+    scratch = Buffer(
+        "scratch", (32 if target.capability >= 90 else 4) * KIB * KIB, np.dtype("uint8")
+    )
+    out = Buffer("product" if unpack else "result", problem.sizes[OUT], dtype)
+    return Plan((*steps, Step(kernel, tuple(reads), (out, scratch), into), *unpack), constants)

@@ -58,11 +58,11 @@ def permute_seconds(tensor_bytes: int, target: Target) -> float:
 
 
 def permute_step(problem: Permutation, source: str, result: str) -> Step:
-    return Step(permute_kernel(problem), (source,), Buffer(result, problem.size, problem.dtype))
+    return Step(permute_kernel(problem), (source,), (Buffer(result, problem.size, problem.dtype),))
 
 
 @lru_cache(maxsize=4096)
 def plan_permutation(problem: Permutation) -> Plan:
     if problem.size == 0 or (len(problem.axes) <= 1 and not problem.conjugate):
-        return Plan()
+        return Plan(results=("source",))
     return Plan((permute_step(problem, "source", "result"),))

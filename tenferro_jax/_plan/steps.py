@@ -23,6 +23,7 @@ class Buffer(NamedTuple):
     name: str
     size: int
     dtype: np.dtype
+    zeroed: bool = False  # before the kernel starts
 
     @property
     def bytes(self) -> int:
@@ -39,20 +40,17 @@ class Constant(NamedTuple):
 class Step:
     kernel: Kernel
     reads: tuple[str | None, ...]  # in the kernel's order; None is a null pointer
-    writes: Buffer
-    overwrites: str | None = None  # the buffer whose memory and contents `writes` takes over
-    scratch_bytes: int = 0
+    writes: tuple[Buffer, ...]  # scratch too
+    overwrites: str | None = None  # the buffer whose memory and contents writes[0] takes over
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The last step writes the result. With no steps, no data moves."""
-
     steps: tuple[Step, ...] = ()
     constants: tuple[Constant, ...] = ()
+    results: tuple[str, ...] = ("result",)  # an operand's name if no data moves
 
     def workspace(self, step: Step) -> int:
-        """The bytes that a step needs besides the op's operands and result."""
-        reused = any(later.overwrites == step.writes.name for later in self.steps[-1:])
-        is_result = step is self.steps[-1] or reused or step.overwrites is not None
-        return step.scratch_bytes + (0 if is_result else step.writes.bytes)
+        """The bytes that a step adds to the op's operands and results."""
+        fresh = step.writes[step.overwrites is not None :]
+        return sum(buffer.bytes for buffer in fresh if buffer.name not in self.results)

@@ -10,6 +10,7 @@ import numpy as np
 
 from tenferro_jax._codegen import launch_of
 from tenferro_jax._plan.gemm import Gemm
+from tenferro_jax._plan.scatter import Sort
 from tenferro_jax._plan.steps import Plan, Step
 from tenferro_jax._plan.target import Target
 from tenferro_jax._runtime.compiler import CompileError, cubin_for
@@ -27,6 +28,7 @@ class _Source(IntEnum):
     OPERAND = 0
     RESULT = 1
     CONSTANT = 2
+    ZEROED_RESULT = 3
 
 
 def register_targets() -> None:
@@ -38,31 +40,35 @@ def register_targets() -> None:
             jax.ffi.register_ffi_target(name, stages, platform="CUDA")
 
 
-def run_plan(plan: Plan, operands: Buffers, run_step: Callable[[Step, Buffers], Any]) -> Any:
-    """The flat result of a plan that has steps."""
+def run_plan(
+    plan: Plan, operands: Buffers, run_step: Callable[[Step, Buffers], Sequence[Any]]
+) -> Buffers:
+    """Every buffer, flat, after the last step."""
     buffers = {name: operand.reshape(-1) for name, operand in operands.items()}
     buffers |= {name: np.full(1, value, dtype) for name, value, dtype in plan.constants}
     for step in plan.steps:
-        buffers[step.writes.name] = run_step(step, buffers)
-    return buffers[plan.steps[-1].writes.name]
+        buffers.update(
+            zip((buffer.name for buffer in step.writes), run_step(step, buffers), strict=True)
+        )
+    return buffers
 
 
-def call_step(op: str, target: Target, step: Step, buffers: Buffers) -> jax.Array:
+def call_step(op: str, target: Target, step: Step, buffers: Buffers) -> Sequence[jax.Array]:
     """Traces one step's custom call. `op` names it in errors."""
     operands = [buffers[name] for name in step.reads if name is not None]
+    if isinstance(step.kernel, Sort):
+        return jax.lax.sort(operands, is_stable=True)
     aliases = {}
     if step.overwrites is not None:
         aliases[len(operands)] = 0
         operands.append(buffers[step.overwrites])
-    results = [jax.ShapeDtypeStruct((step.writes.size,), step.writes.dtype)]
-
     if isinstance(step.kernel, Gemm):
         name, payload = "tenferro_gemm", _gemm_payload(step.kernel)
-        results.append(jax.ShapeDtypeStruct((step.scratch_bytes,), np.uint8))
     else:
         name, payload = "tenferro_launch", _launch_payload(op, target, step)
+    results = [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype) for buffer in step.writes]
     call = jax.ffi.ffi_call(name, results, input_output_aliases=aliases)
-    return call(*operands, version=np.int64(PAYLOAD_VERSION), op=op, **payload)[0]
+    return call(*operands, version=np.int64(PAYLOAD_VERSION), op=op, **payload)
 
 
 def _integers(values: Sequence[int]) -> np.ndarray:
@@ -85,7 +91,7 @@ def _gemm_payload(kernel: Gemm) -> dict[str, Any]:
 def _launch_payload(op: str, target: Target, step: Step) -> dict[str, Any]:
     launch = launch_of(step.kernel)
     try:
-        cubin = cubin_for(launch.source, target.arch)
+        cubin = cubin_for(launch.source, target.arch, launch.options)
     except CompileError as error:
         raise CompileError(f"{op}: {error}") from None
 
@@ -94,7 +100,8 @@ def _launch_payload(op: str, target: Target, step: Step) -> dict[str, Any]:
     for name in step.reads:
         parameters.append((_Source.CONSTANT, 0) if name is None else (_Source.OPERAND, operands))
         operands += name is not None
-    parameters.append((_Source.RESULT, 0))
+    for position, buffer in enumerate(step.writes):
+        parameters.append((_Source.ZEROED_RESULT if buffer.zeroed else _Source.RESULT, position))
     for constant in launch.constants:
         parameters.append((_Source.CONSTANT, len(constants)))
         constants += constant

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+import threading
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +18,8 @@ _OPTIONS = ("--std=c++17", "--no-cache", "--ptxas-options=--verbose")
 _OCCUPANCY_PERCENTS = (100, 55, 0)
 
 _memory = MemoryCache()
+_found: Counter[str] = Counter()
+_counting = threading.Lock()
 
 
 class CompileError(RuntimeError):
@@ -36,24 +40,42 @@ class Compiled(NamedTuple):
         return re.search(r"\b[1-9]\d* bytes spill", self.log) is not None
 
 
-def cubin_for(source: str, arch: str) -> Cubin:
-    key = hashlib.sha256(f"{_toolchain_digest()}\n{arch}\n{source}".encode()).hexdigest()
-    image = _memory.get(key)
+class CacheInfo(NamedTuple):
+    """Counts since the process started."""
+
+    compiles: int
+    hits: int  # in memory or on disk
+    disk_hits: int
+
+
+def cache_info() -> CacheInfo:
+    """How many kernels have been compiled, and how many were found in a cache instead."""
+    with _counting:
+        return CacheInfo(_found["nowhere"], _found["memory"] + _found["disk"], _found["disk"])
+
+
+def cubin_for(source: str, arch: str, options: tuple[str, ...] = ()) -> Cubin:
+    key = hashlib.sha256(
+        json.dumps([_toolchain_digest(), arch, options, source]).encode()
+    ).hexdigest()
+    place, image = "memory", _memory.get(key)
     if image is None:
         disk = _disk_cache(cache_root())
-        image = disk.get(key)
+        place, image = "disk", disk.get(key)
         if image is None:
-            image = compile_source(source, arch).image
+            place, image = "nowhere", compile_source(source, arch, options).image
             disk.put(key, image)
         _memory.put(key, image)
+    with _counting:
+        _found[place] += 1
     return Cubin(key, image)
 
 
-def compile_source(source: str, arch: str) -> Compiled:
+def compile_source(source: str, arch: str, options: tuple[str, ...] = ()) -> Compiled:
     """Gives up resident blocks, and so gains registers, until nothing spills."""
     for percent in _OCCUPANCY_PERCENTS:
-        options = (*_OPTIONS, f"--gpu-architecture={arch}", f"-DTF_OCCUPANCY_PERCENT={percent}")
-        compiled = _run_nvrtc(source, options)
+        target = f"--gpu-architecture={arch}", f"-DTF_OCCUPANCY_PERCENT={percent}"
+        compiled = _run_nvrtc(source, (*_OPTIONS, *target, *options))
         if not compiled.spills:
             break
     return compiled

@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tenferro_jax._codegen import headers, launch_of
 from tenferro_jax._plan.gemm import Gemm, Operation
+from tenferro_jax._plan.scatter import Sort
 
 HERE = Path(__file__).parent
 GUARD_BYTES = 4096
@@ -26,19 +27,24 @@ def _workshop():
     folder = tempfile.TemporaryDirectory(prefix="tenferro-shim-")
     for name, text in headers().items():
         Path(folder.name, name).write_text(text)
-    shutil.copy(HERE / "hardware.cuh", folder.name)
+    header = Path(shutil.copy(HERE / "hardware.cuh", folder.name))
+    _compile("-x", "c++-header", header, "-o", f"{header}.gch")  # <math.h> is slow to read
     return folder
 
 
-@cache
-def _build(source, optimisation="-O0"):
-    path = Path(_workshop().name, hashlib.sha256(source.encode()).hexdigest() + ".cc")
-    path.write_text(source)
-    library = path.with_suffix(".so")
+def _compile(*arguments):
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    flags = ["-std=c++17", optimisation, "-fno-strict-aliasing", "-shared", "-fPIC", "-pipe"]
-    subprocess.run([*compiler, *flags, path, "-o", library], check=True)
-    return library
+    flags = ["-std=c++17", "-fno-strict-aliasing", "-fPIC", "-pipe"]
+    subprocess.run([*compiler, *flags, *arguments], check=True)
+
+
+@cache
+def _build(source, *flags):
+    folder = Path(_workshop().name)
+    path = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.cc"
+    path.write_text(source)
+    _compile(*flags, "-shared", path, "-o", path.with_suffix(".so"))
+    return path.with_suffix(".so")
 
 
 @cache
@@ -68,19 +74,26 @@ def run_step(step, buffers):
         None if name is None else Guarded(buffers[name].size, buffers[name].dtype, buffers[name])
         for name in step.reads
     ]
-    result = Guarded(step.writes.size, step.writes.dtype, buffers.get(step.overwrites))
+    writes = [
+        Guarded(buffer.size, buffer.dtype, 0 if buffer.zeroed else None) for buffer in step.writes
+    ]
+    if step.overwrites:
+        writes[0].array[:] = np.asarray(buffers[step.overwrites])
+    if isinstance(step.kernel, Sort):
+        order = np.argsort(reads[0].array, kind="stable")
+        return [read.array[order] for read in reads]
     if isinstance(step.kernel, Gemm):
-        _gemm(step.kernel, result.array, *(read.array for read in reads))
+        _gemm(step.kernel, writes[0].array, *(read.array for read in reads))
     else:
-        _launch(launch_of(step.kernel), [*reads, result])
-    assert result.intact(), "a kernel wrote outside its result"
-    return result.array
+        _launch(launch_of(step.kernel), reads + writes)
+    assert all(buffer.intact() for buffer in writes), "a kernel wrote outside its results"
+    return [buffer.array for buffer in writes]
 
 
 def _launch(launch, buffers):
     launcher = _launcher()
     entry = f'extern "C" void entry(void** parameters) {{ shim_call({launch.name}, parameters); }}'
-    kernel = ctypes.CDLL(_build(launch.source + entry)).entry
+    kernel = ctypes.CDLL(_build(f'#include "hardware.cuh"\n{launch.source}{entry}')).entry
     values = [ctypes.c_void_p(buffer and buffer.address) for buffer in buffers]
     values += [ctypes.create_string_buffer(constant) for constant in launch.constants]
     ends = [end for b in buffers if b for end in (b.address, b.address + b.array.nbytes)]

@@ -1,5 +1,8 @@
 // Stands in for tenferro_jax/_kernels/hardware.cuh, so that the host compiler takes the kernels.
-#pragma once
+#ifndef TF_INLINE
+
+#include <math.h>
+#include <string.h>
 
 #define TF_INLINE inline
 #define TF_KERNEL(threads, blocks_per_sm) void
@@ -14,6 +17,7 @@ extern "C" {
 extern Index threadIdx, blockIdx, gridDim;
 extern char* shim_shared_memory;
 void __syncthreads();
+bool __syncthreads_or(bool vote);
 void shim_copy_async(void* shared, const void* global, unsigned bytes, bool valid);
 void shim_commit_copies();
 void shim_wait_for_copies(unsigned pending);
@@ -21,6 +25,14 @@ void shim_mma(double* c[4], double a0, double a1, double b);
 }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (1ull * a * b) >> 32; }
+
+inline float rsqrt(float x) { return 1 / sqrt(x); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline void sincos(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }
+
+// Only one thread runs at a time.
+inline void __threadfence() {}
+inline unsigned atomicAdd(unsigned* total, unsigned x) { return (*total += x) - x; }
 
 namespace tenferro {
 
@@ -54,3 +66,5 @@ void shim_call(void (*kernel)(Parameters...), void** parameters) {
   };
   InOrder{kernel, *static_cast<Parameters*>(*parameters++)...};
 }
+
+#endif

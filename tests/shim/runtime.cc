@@ -125,6 +125,17 @@ extern "C" {
 
 void __syncthreads() { wait_at(block_barrier, block_size); }
 
+bool __syncthreads_or(bool vote) {
+  static bool any;
+  any = false;
+  __syncthreads();
+  any |= vote;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  return result;
+}
+
 void shim_copy_async(void* shared, const void* global, unsigned bytes, bool valid) {
   const auto holds_source = [&](Range buffer) { return buffer.holds(global, bytes); };
   if (!shared_range.holds(shared, bytes)) {

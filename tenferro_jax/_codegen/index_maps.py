@@ -8,8 +8,8 @@ from tenferro_jax._plan.problem import Axis
 from tenferro_jax._plan.tiles import Counter, Tile, Walk, count_of
 
 
-def index_map(counter: Counter, strides: Sequence[int]) -> str:
-    """The offset at each value of a counter."""
+def index_map(counter: Counter, strides: Sequence[int], wide: bool = False) -> str:
+    """The offset at each value of a counter, in 32 bits if they suffice and it is not `wide`."""
     digits: list[tuple[int, int]] = []  # count and stride
     for axis, count, unit in counter:
         stride = unit * strides[axis]
@@ -18,8 +18,9 @@ def index_map(counter: Counter, strides: Sequence[int]) -> str:
         else:
             digits.append((count, stride))
 
-    largest = sum((count - 1) * stride for count, stride in digits)
-    arguments, divisor = ["u32" if largest < 1 << 31 else "u64"], 1
+    wide = wide or sum((count - 1) * abs(stride) for count, stride in digits) >= 1 << 31
+    signed = any(stride < 0 for _, stride in digits)
+    arguments, divisor = [f"{'i' if signed else 'u'}{64 if wide else 32}"], 1
     for position, (count, stride) in enumerate(digits, 1):
         if stride:
             arguments.append(

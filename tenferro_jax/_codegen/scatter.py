@@ -1,0 +1,51 @@
+"""Launches of the sorted scatter."""
+
+import struct
+
+from tenferro_jax._codegen.index_maps import index_map
+from tenferro_jax._codegen.scalars import OPTIONS, combination
+from tenferro_jax._codegen.source import Launch, Members, c_type, kernel_source
+from tenferro_jax._plan.scatter import GROUP, THREADS, ScatterRows
+from tenferro_jax._plan.tiles import Span, ceil_div
+
+
+def scatter_launch(kernel: ScatterRows) -> Launch:
+    counter = tuple(Span(i, axis.extent) for i, axis in enumerate(kernel.columns))
+    update, result = (index_map(counter, [a.strides[t] for a in kernel.columns]) for t in (0, 1))
+    last_wins = kernel.combine == "set"
+    members: Members = {
+        "kThreads": THREADS,
+        "Element": c_type(kernel.updates.dtype),
+        "Offset": c_type(kernel.places.dtype),
+        "Counter": "u32" if kernel.updates.size < 1 << 31 else "u64",
+        "kRows": kernel.places.size,
+        "kColumns": kernel.width,
+        "kUnroll": kernel.unroll,
+        "kLevels": kernel.levels,
+        "kRowsFastest": kernel.rows_fastest,
+        "kLastWins": last_wins,
+        "UpdateColumn": update,
+        "ResultColumn": result,
+        "static TF_INLINE Element combine(Element a, Element b)": [
+            f"return {'b' if last_wins else combination(kernel.combine, 'a', 'b')};"
+        ],
+    }
+    parameters = {
+        "places": "const P::Offset*",
+        "sources": "const P::Offset*",
+        "updates": "const P::Element*",
+    }
+    if kernel.level:
+        template, constants = "summarise_rows", (struct.pack("<I", kernel.level),)
+        parameters |= {"summaries": "P::Element*", "level": "u32"}
+    else:
+        template, constants = "scatter", ()
+        parameters |= {"summaries": "const P::Element*", "result": "P::Element*"}
+    threads = kernel.places.size // GROUP**kernel.level * ceil_div(kernel.width, kernel.unroll)
+    return Launch(
+        *kernel_source(template, members, parameters, blocks_per_sm=4, header="scatter"),
+        grid=(ceil_div(threads, THREADS), 1, 1),
+        threads=THREADS,
+        constants=constants,
+        options=OPTIONS,
+    )

@@ -1,0 +1,138 @@
+"""The derivatives of a fused program, which are fused programs again."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import ad
+
+from tenferro_jax._ops.arguments import NUMERIC_DTYPES
+from tenferro_jax._ops.fusion_primitive import Box, fusion_p
+from tenferro_jax._ops.primitive import bind, is_zero, type_of, zero_tangent
+from tenferro_jax._ops.slicing import pad
+from tenferro_jax._ops.view_primitives import view_of
+from tenferro_jax._plan.fusion import Axes, Fusion, Output
+from tenferro_jax._plan.views import View
+from tenferro_jax._scalar import Expr, calculus, constant, table
+
+
+def _per_input(fusion: Fusion, per_operand: Sequence[Any]) -> list[Any]:
+    """Spreads a list over the program's inputs, with None for the coordinates."""
+    remaining = iter(per_operand)
+    return [None if isinstance(axes, int) else next(remaining) for axes in fusion.inputs]
+
+
+def _read_inputs(box: Box, fusion: Fusion, operands: Sequence[Any]) -> list[Expr]:
+    def read(operand: Any, axes: Axes | int) -> Expr:
+        if isinstance(axes, int):
+            return box.coordinate(axes)
+        # A transposed program never looks at the values of its linear operands.
+        return (
+            constant(0, type_of(operand).dtype)
+            if ad.is_undefined_primal(operand)
+            else box.read(operand, axes)
+        )
+
+    return list(map(read, _per_input(fusion, operands), fusion.inputs))
+
+
+def _jvp_rule(
+    primals: Sequence[Any], tangents: Sequence[Any], *, fusion: Fusion, weak: Any
+) -> tuple[list[jax.Array], list[Any]]:
+    # The tangents get a kernel of their own, so that reverse mode can run it later. It computes
+    # the intermediates again rather than keep them in memory.
+    results = bind(fusion_p, *primals, fusion=fusion, weak=weak)
+    box = Box(fusion.shape)
+    inputs = _read_inputs(box, fusion, primals)
+    dots = [
+        box.read(dot, axes) if isinstance(axes, tuple) and not is_zero(dot) else None
+        for dot, axes in zip(_per_input(fusion, tangents), fusion.inputs, strict=True)
+    ]
+    values, value_dots = fusion.program(*inputs), calculus.tangents(fusion.program, inputs, dots)
+
+    result_dots: list[Any] = list(map(zero_tangent, results))
+    terms: dict[int, Expr] = {}
+    for position, (output, value, dot) in enumerate(
+        zip(fusion.outputs, values, value_dots, strict=True)
+    ):
+        if dot is None:
+            continue
+        if output.combine == "mul":
+            result_dots[position] = _product_tangent(box, output.axes, value, dot)
+        elif output.combine in ("max", "min"):  # ties share equally
+            wins = table.eq(value, box.read(results[position], output.axes)).astype(dot.dtype)
+            terms[position] = dot * (wins / box.read(box.reduce(wins, output.axes), output.axes))
+        else:
+            terms[position] = dot
+    if terms:
+        outputs = [
+            Output(fusion.outputs[i].axes, fusion.outputs[i].combine and "add") for i in terms
+        ]
+        for position, dot in zip(terms, box.run_many(list(terms.values()), outputs), strict=True):
+            result_dots[position] = dot
+    return results, result_dots
+
+
+def _product_tangent(box: Box, kept: Axes, value: Expr, dot: Expr) -> jax.Array:
+    """Multiplies in a tree, which unlike dividing by each factor is right at zeros too."""
+    reduced = tuple(axis for axis in box.axes if axis not in kept)
+    shape = [box.shape[axis] for axis in kept]
+    rows, columns = prod(box.shape[axis] for axis in reduced), prod(shape)
+    if rows == 0:
+        return box.reduce(dot, kept)
+
+    def product(x: jax.Array) -> jax.Array:
+        while (count := len(x)) > 1:
+            half = Box(((count + 1) // 2, columns))
+            x = pad(x, 1, [(0, 1, 0), (0, 0, 0)]) if count % 2 else x
+            a, b = (
+                view_of(x, View(half.shape, (columns, 1), i * prod(half.shape))) for i in (0, 1)
+            )
+            x = half.run(half.read(a) * half.read(b))
+        return x.reshape(shape)
+
+    order = [Output(reduced + kept)]
+    factors, factor_dots = (
+        box.run_many([x], order)[0].reshape(rows, columns) for x in (value, dot)
+    )
+    return jax.jvp(product, [factors], [factor_dots])[1]
+
+
+def _transpose_rule(
+    cotangents: Sequence[Any], *operands: Any, fusion: Fusion, weak: Any
+) -> list[Any]:
+    box = Box(fusion.shape)
+    received: list[Expr | None] = []
+    for cotangent, (axes, combine) in zip(cotangents, fusion.outputs, strict=True):
+        if not is_zero(cotangent) and combine not in (None, "add"):
+            raise TypeError(f"a reduction by {combine} cannot be transposed: it is not linear")
+        received.append(None if is_zero(cotangent) else box.read(cotangent, axes))
+
+    numbers = [i for i, axes in enumerate(fusion.inputs) if isinstance(axes, tuple)]
+    linear = [
+        i for i, operand in zip(numbers, operands, strict=True) if ad.is_undefined_primal(operand)
+    ]
+    values = calculus.cotangents(
+        fusion.program, _read_inputs(box, fusion, operands), linear, received
+    )
+    results: list[Any] = [None] * len(operands)
+    wanted = {position: value for position, i in enumerate(numbers) if (value := values[i])}
+    outputs = [Output(fusion.operand_axes[position], "add") for position in wanted]
+    if any(value.dtype not in NUMERIC_DTYPES for value in wanted.values()):
+        # Our kernels only move such dtypes as float16, so XLA does their sums.
+        whole = box.run_many(list(wanted.values()), [Output(box.axes)] * len(wanted))
+        sums = [
+            x.sum(fusion.reduced_by(o)).transpose(np.argsort(np.argsort(o.axes)).tolist())
+            for x, o in zip(whole, outputs, strict=True)
+        ]
+    else:
+        sums = box.run_many(list(wanted.values()), outputs) if wanted else []
+    for position, total in zip(wanted, sums, strict=True):
+        results[position] = total
+    return results
+
+
+ad.primitive_jvps[fusion_p] = _jvp_rule
+ad.primitive_transposes[fusion_p] = _transpose_rule

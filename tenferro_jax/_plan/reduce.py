@@ -1,0 +1,90 @@
+"""Planning a loop that ends in a reduction."""
+
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from tenferro_jax._plan.loop import Loop
+from tenferro_jax._plan.map import LoopKernel
+from tenferro_jax._plan.steps import Buffer, Step
+from tenferro_jax._plan.target import Target
+from tenferro_jax._plan.tiles import ceil_div
+
+THREADS = 256
+
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_TERMS_PER_LANE = 16  # with fewer, joining the lanes costs as much as reading
+_WAVES = 1  # of blocks that a split reduction aims for
+_MOST_PARTS = 1 << 12
+
+
+@dataclass(frozen=True)
+class Reduce(LoopKernel):
+    """Mirrors reduce.cuh."""
+
+    inner_lanes: int
+    slots: int
+    outer_lanes: int
+    repeats: int
+    unroll: int
+    blocks: int
+    parts: int
+
+    @property
+    def strategy(self) -> str:
+        return "reduction" + (f" (split {self.parts} ways)" if self.parts > 1 else "")
+
+    @property
+    def totals_bytes(self) -> int:
+        return _totals_dtype(self.loop).itemsize
+
+
+def _totals_dtype(loop: Loop) -> np.dtype:
+    """At least as large as the kernel's struct of totals, however that is padded."""
+    dtypes = [store.buffer.dtype for store in loop.stores if store.combine]
+    return np.dtype((np.void, len(dtypes) * max(dtype.itemsize for dtype in dtypes)))
+
+
+def _power_of_two(limit: int) -> int:
+    return 1 << (max(1, limit).bit_length() - 1)
+
+
+def reduce_steps(loop: Loop, target: Target, reduces_innermost: bool) -> tuple[Step, ...]:
+    """`reduces_innermost` says whether the largest input is contiguous along a reduced axis."""
+    results, terms = (prod(axis.extent for axis in side) for side in (loop.kept, loop.reduced))
+    if results == 0:
+        return ()
+    itemsize = loop.widest_element
+    gpu_threads = target.multiprocessors * target.threads_per_sm
+
+    if results == 1:  # the same for every length, so that one kernel serves them all
+        inner, slots, outer, repeats, unroll = THREADS, 1, 1, 1, loop.unroll
+    else:
+        run = loop.reduced[0].extent if reduces_innermost and loop.reduced else 1
+        worthwhile = _power_of_two(terms // _TERMS_PER_LANE)
+        inner = min(THREADS, _power_of_two(run), max(worthwhile, _SECTOR_BYTES // itemsize))
+        # With few results, threads go to the terms as soon as a warp reads whole cache lines.
+        plenty = results * inner >= gpu_threads
+        wanted_slots = THREADS // inner if plenty else ceil_div(_LINE_BYTES, inner * itemsize)
+        outer = min(
+            _power_of_two(THREADS // (inner * min(results, wanted_slots))),
+            max(1, worthwhile // inner),
+        )
+        slots = min(results, THREADS // (inner * outer))
+        unroll = max(1, min(loop.unroll, ceil_div(terms, inner * outer)))
+        repeats = loop.unroll // unroll if plenty else 1
+
+    blocks = ceil_div(results, slots * repeats)
+    rounds = terms // (inner * outer * unroll)
+    parts = max(1, min(_WAVES * gpu_threads // THREADS // blocks, rounds // 2, _MOST_PARTS))
+    kernel = Reduce(loop, inner, slots, outer, repeats, unroll, blocks, parts)
+
+    split = parts > 1
+    part_bytes = blocks * parts * slots * repeats * kernel.totals_bytes if split else 16
+    writes = (
+        *(store.buffer for store in loop.stores),
+        Buffer("parts", part_bytes, np.dtype("uint8")),
+        Buffer("arrivals", blocks if split else 1, np.dtype("uint32"), zeroed=split),
+    )
+    return (Step(kernel, tuple(buffer.name for buffer in loop.reads), writes),)
