@@ -101,11 +101,16 @@ def _reductions() -> Iterator[OpCase]:
         for name, dtype in (("sum", F32), ("sum", F64), ("max", F32)):
             call = partial(_named, f"reduce_{name}", axes=axes)
             yield _same(f"{name} {layout} {dtype}", call, Operand(shape, dtype))
+    yield _same("max all bool", partial(_named, "reduce_max", axes=(0,)), Operand((4 * N,), "bool"))
 
 
 def _moves() -> Iterator[OpCase]:
     x, starts = Operand(SQUARE, F32), Operand((2,), "int32", 100)
     yield OpCase("reverse", partial(tj.reverse, axes=1), partial(lax.rev, dimensions=(1,)), [x])
+    flags = Operand((16384, 16384), "bool")
+    yield OpCase(
+        "reverse bool", partial(tj.reverse, axes=1), partial(lax.rev, dimensions=(1,)), [flags]
+    )
     yield OpCase("tril", tj.tril, jnp.tril, [x])
     yield _same("slice", lambda m, x: m.slice(x, (3, 5), (8100, 8001)), x, passes=2)
     yield _same("pad", lambda m, x: m.pad(x, np.float32(0), [(1, 2, 0), (3, 4, 0)]), x)

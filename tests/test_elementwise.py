@@ -36,6 +36,17 @@ def clamped(lower, x, upper):
     return lax.min(lax.max(x, lower), upper)
 
 
+def by_real_part(prefers, x, y):
+    return jnp.where(x == y, (x + y) / 2, jnp.where(prefers(x.real, y.real), x, y))
+
+
+BY_REAL_PART = {
+    "max": partial(by_real_part, lax.gt),
+    "min": partial(by_real_part, lax.lt),
+    "clamp": lambda lower, x, upper: by_real_part(lax.lt, by_real_part(lax.gt, x, lower), upper),
+}
+
+
 def matches(actual, expected, roundings):
     """Where values agree to rounding, with the same NaNs, infinities and signs of zero."""
     if actual.dtype.kind not in "fc":
@@ -98,8 +109,10 @@ def test_first_and_second_derivatives(rng, name, dtype):
         operands[0] += 1
     if name in ("max", "min"):
         operands[0][:5] = operands[1][:5]
-    # JAX's own rule for clamp has no complex case, and ignores bounds that cross.
+    # JAX's own rule for clamp ignores bounds that cross.
     twin = clamped if name == "clamp" else getattr(lax, name)
+    if dtype.kind == "c":  # not every version of JAX differentiates these
+        twin = BY_REAL_PART.get(name, twin)
 
     def derivatives(fn, xs):
         gradient = jax.grad(lambda xs: jnp.sum(jnp.abs(fn(*xs) + 0.5) ** 2))
@@ -158,6 +171,13 @@ def test_cast(run, source):
 def test_broadcasting_and_promotion(run, rng, shapes, dtypes):
     x, y = map(partial(random, rng), shapes, dtypes)
     assert_close(run(tj.add, x, y), portably(jnp.add, x, y), 1e-6)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("start", [0, 1])
+def test_long_arrays_of_single_bytes_aligned_or_not(rng, start):
+    x, y = random(rng, 20_011 + start, "bool"), random(rng, 20_011, "bool")
+    assert_same_bits(on_kernels(lambda x, y: tj.maximum(x[start:], y), x, y), x[start:] | y)
 
 
 def test_compare_select_clamp_and_conj(run, rng):

@@ -19,7 +19,7 @@ ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
 
 @st.composite
 def windows(draw):
-    """An operand's shape, indices, the fields of the dimension numbers, sizes and the windows' shape."""
+    """The operand's shape, indices, dimension numbers, slice sizes and the windows' shape."""
     kinds = draw(
         st.lists(
             st.sampled_from(["collapsed", "offset", "offset", "batching"]), min_size=1, max_size=4

@@ -14,8 +14,14 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import tenferro_jax as tj
+from tenferro_jax._codegen import launch_of
 from tenferro_jax._ops.capabilities import SAMPLE_CALLS
+from tenferro_jax._ops.explain import equations
+from tenferro_jax._ops.primitive import OPS
+from tenferro_jax._plan.scatter import Sort
+from tenferro_jax._plan.target import target_for
 from tenferro_jax._runtime import calls
+from tenferro_jax._runtime.compiler import compile_source
 from tests.backends import lowered_for_cuda, on_kernels, portably
 from tests.reference import assert_close, random
 from tests.test_lowering import array, operations
@@ -88,7 +94,7 @@ def test_the_op_and_its_gradient_lower_to_our_calls_alone(rng, name):
         if re.search("scatter|gather|overlapping", name)
         else {"custom_call"}
     )
-    # JAX itself adds up the cotangents of a value that is used twice, and makes those that are zero.
+    # JAX itself adds the cotangents of a value that is used twice, and makes the zero ones.
     allowed |= {"add", "broadcast_in_dim"}
     if name in ("clamp", "pad", "dynamic_update_slice"):  # the sample call itself indexes `y`
         allowed |= {"slice", "pad", "reverse", "reduce", "convert"}
@@ -222,3 +228,28 @@ def test_counters_are_64_bits_wide_only_where_needed(monkeypatch, rows, x64):
         text = lowered_for_cuda(program, array(rows, 1024), array(rows, 1, dtype="int32"))
     assert f"using Counter = u{64 if rows > 1000 else 32};" in sources[0]
     assert (f"tensor<{rows}xi64>" in text) == (rows > 1000)
+
+
+@pytest.mark.parametrize("capability", [75, 80, 90, 120])
+def test_every_generator_compiles_without_spills(capability):
+    def program(z, flags, rows):
+        chain = tj.fuse(lambda z: jnp.tanh(z) ** z.T / jnp.sqrt(z))(z)
+        largest = tj.reduce_max(tj.abs(z), 0), tj.reduce_sum(z, (0, 1))
+        return chain, largest, tj.minimum(flags, flags), tj.scatter(z, rows, z, ROWS)
+
+    operands = (
+        array(500, 500, dtype="complex64"),
+        array(9999, dtype="bool"),
+        array(500, 1, dtype="int32"),
+    )
+    target, kinds = target_for(capability), set()
+    for equation in equations(jax.make_jaxpr(program)(*operands).jaxpr):
+        if op := OPS.get(equation.primitive):
+            for step in op.plan(
+                target, *(x.aval for x in equation.invars), **equation.params
+            ).steps:
+                if not isinstance(step.kernel, Sort):
+                    launch = launch_of(step.kernel)
+                    assert not compile_source(launch.source, target.arch, launch.options).spills
+                    kinds.add(launch.name.removeprefix("tenferro_"))
+    assert kinds == {"map", "tiled_map", "reduce", "summarise_rows", "scatter"}

@@ -46,7 +46,15 @@ def _counted(loop: Loop, **sides: range) -> tuple[ProgramWriter, Members]:
 def map_launch(kernel: Map) -> Launch:
     loop, threads = kernel.loop, map_plan.THREADS
     writer, program = _counted(loop, index=range(len(loop.axes)))
-    members = {"kThreads": threads, "kUnroll": loop.unroll, **program}
+    members = {"kThreads": threads, "kUnroll": loop.unroll, "kPacks": kernel.packs, **program}
+    if kernel.packs:
+        pointers = [f"buffers.{name}" for name in writer.parameters]
+        members["static TF_INLINE bool are_aligned(Buffers buffers)"] = [
+            f"return all_aligned({', '.join(pointers)});"
+        ]
+        members["static TF_INLINE Buffers as_aligned(Buffers buffers)"] = [
+            f"return {{{', '.join(f'assume_aligned({pointer})' for pointer in pointers)}}};"
+        ]
     parameters = {**writer.parameters, "size": "u64"}
     return Launch(
         *kernel_source("map", members, parameters, _BLOCKS_PER_SM, bundled=len(writer.parameters)),
@@ -80,7 +88,7 @@ def reduce_launch(kernel: Reduce) -> Launch:
     counts = (prod(axis.extent for axis in side) for side in (loop.kept, loop.reduced))
     return Launch(
         *kernel_source(
-            "reduce", members, parameters, _BLOCKS_PER_SM, bundled=len(writer.parameters)
+            "reduce", members, parameters, reduce_plan.BLOCKS_PER_SM, bundled=len(writer.parameters)
         ),
         grid=(kernel.blocks, kernel.parts, 1),
         threads=threads,

@@ -35,6 +35,7 @@ def scatter_launch(kernel: ScatterRows) -> Launch:
         "sources": "const P::Offset*",
         "updates": "const P::Element*",
     }
+    constants: tuple[bytes, ...]
     if kernel.level:
         template, constants = "summarise_rows", (struct.pack("<I", kernel.level),)
         parameters |= {"summaries": "P::Element*", "level": "u32"}

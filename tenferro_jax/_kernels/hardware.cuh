@@ -46,6 +46,19 @@ TF_INLINE void wait_for_copies() {
 #endif
 }
 
+#if __CUDA_ARCH__ >= 800
+// One instruction each for the templates of math.cuh.
+TF_INLINE float larger(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+TF_INLINE float smaller(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
 // A warp's C += A B on the FP64 tensor cores of sm_90, with A 16x4 and B 4x8. Lane 4g + t holds
 // A[g][t], A[g+8][t] and B[t][g]; and C[g][2t], C[g][2t+1], C[g+8][2t] and C[g+8][2t+1].
 TF_INLINE void mma_16x8x4(double& c0, double& c1, double& c2, double& c3, double a0, double a1,

@@ -27,18 +27,11 @@ class Reduction {
 #pragma unroll 1
     for (Counter first = Counter{blockIdx.y} * kChunk + lane(); first < terms;
          first += Counter{gridDim.y} * kChunk) {
-      // Points past the end read the last one again, and are then left out.
-      const auto point = [&](u32 r, u32 i) {
-        return typename P::Point{smaller<Counter>(result(r), results_ - 1),
-                                 smaller<Counter>(first + i * kLanes, terms - 1)};
-      };
-      typename P::Loaded loaded[P::kRepeats][P::kUnroll];
-      for_each_point([&](u32 r, u32 i) { loaded[r][i] = P::read(buffers, point(r, i)); });
-      for_each_point([&](u32 r, u32 i) {
-        if (result(r) < results_ && first + i * kLanes < terms) {
-          totals_[r] = P::combine(totals_[r], P::write(buffers, point(r, i), loaded[r][i]));
-        }
-      });
+      if (result(P::kRepeats - 1) < results_ && first + (kChunk - kLanes) < terms) {
+        gather_chunk<false>(buffers, first, terms);
+      } else {
+        gather_chunk<true>(buffers, first, terms);
+      }
     }
   }
 
@@ -72,7 +65,7 @@ class Reduction {
     __threadfence();
 
     reset();
-#pragma unroll 4
+#pragma unroll 8
     for (u32 part = works() ? lane() : gridDim.y; part < gridDim.y; part += kLanes) {
       for_each_repeat([&](u32 r) {
         totals_[r] = P::combine(totals_[r], parts[part * kResults + r * P::kSlots]);
@@ -89,6 +82,22 @@ class Reduction {
   }
 
  private:
+  // Points past the end read the last one again, and are then left out.
+  template <bool NearEnd>
+  TF_INLINE void gather_chunk(typename P::Buffers buffers, Counter first, Counter terms) {
+    const auto point = [&](u32 r, u32 i) -> typename P::Point {
+      const Counter term = first + i * kLanes;
+      if (!NearEnd) return {result(r), term};
+      return {smaller<Counter>(result(r), results_ - 1), smaller<Counter>(term, terms - 1)};
+    };
+    typename P::Loaded loaded[P::kRepeats][P::kUnroll];
+    for_each_point([&](u32 r, u32 i) { loaded[r][i] = P::read(buffers, point(r, i)); });
+    for_each_point([&](u32 r, u32 i) {
+      if (NearEnd && !(result(r) < results_ && first + i * kLanes < terms)) return;
+      totals_[r] = P::combine(totals_[r], P::write(buffers, point(r, i), loaded[r][i]));
+    });
+  }
+
   // Threads run through inner lanes, slots and outer lanes, as the input's memory does.
   static TF_INLINE u32 slot() { return threadIdx.x / P::kInnerLanes % P::kSlots; }
   static TF_INLINE u32 lane() {

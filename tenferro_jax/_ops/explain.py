@@ -54,7 +54,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     """
     target = current_target()
     kernels = []
-    for equation in _equations(jax.make_jaxpr(fn)(*args).jaxpr):
+    for equation in equations(jax.make_jaxpr(fn)(*args).jaxpr):
         if op := OPS.get(equation.primitive):
             plan = op.plan(target, *(x.aval for x in equation.invars), **equation.params)
             result = " ".join(_short_type(variable.aval) for variable in equation.outvars)
@@ -72,11 +72,11 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     return Explanation(target.arch, tuple(kernels))
 
 
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from equations(inner)
 
 
 def _short_type(aval: Any) -> str:

@@ -46,7 +46,8 @@ class Fused:
             arrays = [as_array("fuse", "each argument", x) for x in args]
             if (got := [x.dtype for x in arrays]) != wanted:
                 raise TypeError(
-                    f"fuse: the arguments must have the prepared dtypes {', '.join(map(str, wanted))}; "
+                    "fuse: the arguments must have the prepared dtypes "
+                    f"{', '.join(map(str, wanted))}; "
                     f"got {', '.join(map(str, got))}"
                 )
             if len(shapes := {x.shape for x in arrays}) > 1:
@@ -88,7 +89,8 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outputs.append(reduced or Output(axes))
     if len(kept := {tuple(sorted(output.axes)) for output in outputs if output.combine}) > 1:
         raise ValueError(
-            f"fuse: the reductions must all keep the same axes, got {sorted(kept)}. Fuse them separately."
+            f"fuse: the reductions must all keep the same axes, got {sorted(kept)}. "
+            "Fuse them separately."
         )
     weak = [getattr(aval, "weak_type", False) for aval in closed.out_avals]
     arrays = box.run_many(_expressions(box, roots), outputs, weak)

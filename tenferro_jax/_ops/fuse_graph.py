@@ -75,7 +75,8 @@ def read_jaxpr(closed: ClosedJaxpr, arguments: Sequence[Value | Reduced]) -> lis
     def read(atom: Any) -> Value | Reduced:
         if not isinstance(atom, Literal):
             return known[atom]
-        value = np.asarray(atom.val, atom.aval.dtype)
+        aval: Any = atom.aval
+        value = np.asarray(atom.val, aval.dtype)
         return (
             Argument(value)
             if value.ndim

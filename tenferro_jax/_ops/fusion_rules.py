@@ -70,8 +70,8 @@ def _jvp_rule(
         outputs = [
             Output(fusion.outputs[i].axes, fusion.outputs[i].combine and "add") for i in terms
         ]
-        for position, dot in zip(terms, box.run_many(list(terms.values()), outputs), strict=True):
-            result_dots[position] = dot
+        for position, array in zip(terms, box.run_many(list(terms.values()), outputs), strict=True):
+            result_dots[position] = array
     return results, result_dots
 
 

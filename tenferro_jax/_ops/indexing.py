@@ -164,7 +164,8 @@ def _one_window(
 def _numbers(op: str, numbers: Any, kind: Any) -> Any:
     if not isinstance(numbers, kind):
         raise TypeError(
-            f"{op}: dimension_numbers must be a jax.lax.{kind.__name__}, got {type(numbers).__name__}"
+            f"{op}: dimension_numbers must be a jax.lax.{kind.__name__}, "
+            f"got {type(numbers).__name__}"
         )
     return kind(*(integers(op, "dimension_numbers", field) for field in numbers))
 

@@ -88,7 +88,8 @@ def pad(
     padding: Any = tuple(integers(op, "padding_config", entry) for entry in padding_config)
     if any(len(entry) != 3 or entry[2] < 0 for entry in padding):
         raise ValueError(
-            f"{op}: padding_config must hold (low, high, interior) with interior >= 0, got {padding}"
+            f"{op}: padding_config must hold (low, high, interior) with interior >= 0, "
+            f"got {padding}"
         )
     if min(shape := _padded_shape(x.shape, padding), default=0) < 0:
         raise ValueError(

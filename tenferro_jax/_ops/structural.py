@@ -190,10 +190,12 @@ def copy_into(
     )
     if reading.shape != writing.shape:
         raise ValueError(
-            f"{op}: src or src_view must have the shape {writing.shape} of dst or dst_view, got {reading.shape}"
+            f"{op}: src or src_view must have the shape {writing.shape} of dst or dst_view, "
+            f"got {reading.shape}"
         )
     if may_overlap(writing):
         raise ValueError(
-            f"{op}: dst_view must not overlap itself, got {writing}. Use scatter to combine elements."
+            f"{op}: dst_view must not overlap itself, got {writing}. "
+            "Use scatter to combine elements."
         )
     return copy_view(source, reading, into, writing)

@@ -50,8 +50,8 @@ def bind_scatter(
     """`unique` promises that no two windows meet."""
     if combine != "set" and operand.dtype not in NUMERIC_DTYPES:
         # Only the gradient of a gather gets here, for a dtype such as float16.
-        wide = (x.astype(np.float32) for x in (operand, updates))
-        return bind_scatter(*wide, indices, addressing, combine, unique).astype(operand.dtype)
+        a, b = (x.astype(np.float32) for x in (operand, updates))
+        return bind_scatter(a, b, indices, addressing, combine, unique).astype(operand.dtype)
     return bind(
         scatter_p, operand, updates, *indices, addressing=addressing, combine=combine, unique=unique
     )

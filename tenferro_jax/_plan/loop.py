@@ -134,7 +134,13 @@ class LoopBuilder:
         program, columns = Program.of(roots).renumbered(Leaf.INDEX)
         positions = iter(program.outputs)
         stores = tuple(
-            Store(buffer, next(positions), next(positions), where and next(positions), combine)
+            Store(
+                buffer,
+                next(positions),
+                next(positions),
+                next(positions) if where else None,
+                combine,
+            )
             for buffer, _, _, where, combine in self._stores
         )
         order = range(len(self.shape)) if order is None else order
@@ -151,7 +157,9 @@ class LoopBuilder:
         if self.shape and not any(sides):  # so that length 1 shares the kernel of other lengths
             sides[bool(reduced)] = (Axis(1, tuple(column[-1] for column in columns)),)
         used = program.leaves(Leaf.LOAD)
-        return Loop(*sides, program, tuple(b for b in operands if b.name in used), stores)
+        return Loop(
+            sides[0], sides[1], program, tuple(b for b in operands if b.name in used), stores
+        )
 
 
 def _merged(axes: Sequence[Axis]) -> tuple[Axis, ...]:

@@ -38,6 +38,19 @@ class Map(LoopKernel):
     def strategy(self) -> str:
         return "map"
 
+    @property
+    def packs(self) -> bool:
+        """Whether each thread takes adjacent points: for dense tensors of narrow elements."""
+        loop = self.loop
+        offsets = [node.arguments[0] for node in loop.program.nodes if node.op is Leaf.LOAD]
+        offsets += [store.offset for store in loop.stores]
+        return (
+            loop.widest_element < 4
+            and len(loop.axes) == 1
+            and set(loop.axes[0].strides) <= {0, 1}
+            and all(loop.column_of(offset) is not None for offset in offsets)
+        )
+
 
 class Access(NamedTuple):
     """A whole tensor that is read or written at a bare index."""
@@ -75,7 +88,12 @@ def _crosswise_accesses(loop: Loop) -> list[Access]:
         for node in loop.program.nodes
         if node.op is Leaf.LOAD and len(node.arguments) == 1 and node.value in buffers
     ]
-    found += [(store.buffer, store.offset, True) for store in loop.stores if store.where is None]
+    loaded = loop.program.leaves(Leaf.LOAD)  # a result that is also read stays where it is
+    found += [
+        (store.buffer, store.offset, True)
+        for store in loop.stores
+        if store.where is None and store.buffer.name not in loaded
+    ]
     accesses = []
     for buffer, offset, is_store in found:
         if (column := loop.column_of(offset)) is None:

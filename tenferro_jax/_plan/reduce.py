@@ -12,11 +12,12 @@ from tenferro_jax._plan.target import Target
 from tenferro_jax._plan.tiles import ceil_div
 
 THREADS = 256
+BLOCKS_PER_SM = 4  # all the blocks of a split reduction run at once
 
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _TERMS_PER_LANE = 16  # with fewer, joining the lanes costs as much as reading
-_WAVES = 1  # of blocks that a split reduction aims for
-_MOST_PARTS = 1 << 12
+_LONE_INPUT_UNROLL = 2  # times a map's, which has a store in flight for each load
+_MOST_REPEATS = 4
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,13 @@ def reduce_steps(loop: Loop, target: Target, reduces_innermost: bool) -> tuple[S
     itemsize = loop.widest_element
     gpu_threads = target.multiprocessors * target.threads_per_sm
 
+    points = min(16, loop.unroll * (_LONE_INPUT_UNROLL if len(loop.reads) == 1 else 1))
+
     if results == 1:  # the same for every length, so that one kernel serves them all
-        inner, slots, outer, repeats, unroll = THREADS, 1, 1, 1, loop.unroll
+        inner, slots, outer, repeats, unroll = THREADS, 1, 1, 1, points
     else:
         run = loop.reduced[0].extent if reduces_innermost and loop.reduced else 1
+        run = run if run * itemsize > _SECTOR_BYTES else 1  # one thread reads a sector as well
         worthwhile = _power_of_two(terms // _TERMS_PER_LANE)
         inner = min(THREADS, _power_of_two(run), max(worthwhile, _SECTOR_BYTES // itemsize))
         # With few results, threads go to the terms as soon as a warp reads whole cache lines.
@@ -72,12 +76,12 @@ def reduce_steps(loop: Loop, target: Target, reduces_innermost: bool) -> tuple[S
             max(1, worthwhile // inner),
         )
         slots = min(results, THREADS // (inner * outer))
-        unroll = max(1, min(loop.unroll, ceil_div(terms, inner * outer)))
-        repeats = loop.unroll // unroll if plenty else 1
+        unroll = max(1, min(points, ceil_div(terms, inner * outer)))
+        repeats = min(points // unroll, _MOST_REPEATS) if plenty else 1
 
     blocks = ceil_div(results, slots * repeats)
     rounds = terms // (inner * outer * unroll)
-    parts = max(1, min(_WAVES * gpu_threads // THREADS // blocks, rounds // 2, _MOST_PARTS))
+    parts = max(1, min(BLOCKS_PER_SM * target.multiprocessors // blocks, rounds // 2))
     kernel = Reduce(loop, inner, slots, outer, repeats, unroll, blocks, parts)
 
     split = parts > 1

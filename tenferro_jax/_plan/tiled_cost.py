@@ -1,6 +1,7 @@
 """How long a tiling takes: the units of a multiprocessor work side by side, and the busiest wins.
 
-The constants are a least-squares fit to timings on an H100; docs/architecture.md has the method.
+The constants are a least-squares fit to timings on an H100:
+docs/architecture.md has the method.
 All times are in clock cycles.
 """
 

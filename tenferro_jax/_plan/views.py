@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tenferro_jax._plan.loop import INT32, INT64, LoopBuilder, dense_strides, load
 from tenferro_jax._plan.map import map_steps
-from tenferro_jax._plan.steps import Buffer, Plan
+from tenferro_jax._plan.steps import Buffer, Plan, Step
 from tenferro_jax._scalar import Expr, table
 
 Padding = tuple[tuple[int, int, int], ...]  # low, high and interior, for each axis
@@ -146,7 +146,8 @@ def plan_concatenate(shapes: Sequence[Sequence[int]], dtype: np.dtype, axis: int
     row = sum(width for _, width in pieces)
     if len(pieces) == 1:
         return Plan(results=(pieces[0][0],))
-    result, steps, done = Buffer("result", outer * row, dtype), [], 0
+    result, done = Buffer("result", outer * row, dtype), 0
+    steps: list[Step] = []
     for first in range(0, len(pieces), _OPERANDS_PER_KERNEL):
         group = pieces[first : first + _OPERANDS_PER_KERNEL]
         builder = LoopBuilder((outer, sum(width for _, width in group)))

@@ -93,8 +93,8 @@ rem = _op(
     lambda dot, z, x, y: dot * -(sign(x / y) * floor(abs_(x / y))),
 )
 neg = _linear("neg", NUMBER, "negate({0})", _negated)
-abs_ = _op("abs", NUMBER, "magnitude({0})", _abs_tangent, result=_real)
-sign = _op("sign", NUMBER, "sign({0})", None)
+abs_: ScalarOp = _op("abs", NUMBER, "magnitude({0})", _abs_tangent, result=_real)
+sign: ScalarOp = _op("sign", NUMBER, "sign({0})", None)
 maximum = _extremum("max", "larger({0}, {1})")
 minimum = _extremum("min", "smaller({0}, {1})")
 clamp = _op(
@@ -105,7 +105,7 @@ clamp = _op(
     lambda dot, y, lower, x, upper: select(eq(y, x) & ne(x, lower) & ne(x, upper), dot, 0),
     lambda dot, y, lower, x, upper: select(eq(y, upper) & ne(x, upper), dot, 0),
 )
-floor = _op("floor", FLOAT, "floor({0})", None)
+floor: ScalarOp = _op("floor", FLOAT, "floor({0})", None)
 ceil = _op("ceil", FLOAT, "ceil({0})", None)
 
 # Types and complex parts. A cast's result type is set by Expr.astype.
@@ -116,10 +116,10 @@ cast = _op(
     lambda dot, y, x: dot.astype(y.dtype),
     transposes=(lambda ct, x: ct.astype(x.dtype),),
 )
-conj = _linear("conj", "c", "conjugate_if<true>({0})", lambda ct, x: conj(ct))
-real = _linear("real", "c", "{0}.re", lambda ct, x: complex_(ct, 0), result=_real)
-imag = _linear("imag", "c", "{0}.im", lambda ct, x: complex_(0, -ct), result=_real)
-complex_ = _op(
+conj: ScalarOp = _linear("conj", "c", "conjugate_if<true>({0})", lambda ct, x: conj(ct))
+real: ScalarOp = _linear("real", "c", "{0}.re", lambda ct, x: complex_(ct, 0), result=_real)
+imag: ScalarOp = _linear("imag", "c", "{0}.im", lambda ct, x: complex_(0, -ct), result=_real)
+complex_: ScalarOp = _op(
     "complex",
     FLOAT,
     "{type}{{{0}, {1}}}",
@@ -131,7 +131,8 @@ complex_ = _op(
 stop_gradient = _op("stop_gradient", ANY, "{0}", None)
 
 # Logic.
-eq, ne = _comparison("eq", ANY, "=="), _comparison("ne", ANY, "!=")
+eq: ScalarOp = _comparison("eq", ANY, "==")
+ne: ScalarOp = _comparison("ne", ANY, "!=")
 lt, le = _comparison("lt", ORDERED, "<"), _comparison("le", ORDERED, "<=")
 gt, ge = _comparison("gt", ORDERED, ">"), _comparison("ge", ORDERED, ">=")
 is_finite = _op("is_finite", FLOAT, "isfinite({0})", None, result=_boolean)
@@ -139,7 +140,7 @@ _op("bitwise_and", "bi", "{0} & {1}", None, None)
 _op("bitwise_or", "bi", "{0} | {1}", None, None)
 _op("bitwise_xor", "bi", "{0} ^ {1}", None, None)
 _op("bitwise_not", "bi", "invert({0})", None)
-select = _op(
+select: ScalarOp = _op(
     "select",
     ANY,
     "{0} ? {1} : {2}",
@@ -154,16 +155,16 @@ select = _op(
 )
 
 # Analytic functions.
-exp = _function("exp", INEXACT, lambda x, y: y)
+exp: ScalarOp = _function("exp", INEXACT, lambda x, y: y)
 expm1 = _function("expm1", INEXACT, lambda x, y: y + 1)
-log = _op("log", INEXACT, "log({0})", lambda dot, y, x: dot / x)
+log: ScalarOp = _op("log", INEXACT, "log({0})", lambda dot, y, x: dot / x)
 log1p = _op("log1p", INEXACT, "log1p({0})", lambda dot, y, x: dot / (x + 1))
-sin = _function("sin", INEXACT, lambda x, y: cos(x))
-cos = _function("cos", INEXACT, lambda x, y: -sin(x))
+sin: ScalarOp = _function("sin", INEXACT, lambda x, y: cos(x))
+cos: ScalarOp = _function("cos", INEXACT, lambda x, y: -sin(x))
 tanh = _function("tanh", INEXACT, lambda x, y: (1 + y) * (1 - y))
 sqrt = _function("sqrt", INEXACT, lambda x, y: 0.5 / y)
-rsqrt = _function("rsqrt", INEXACT, lambda x, y: -0.5 * (y / x))
-pow_ = _op(
+rsqrt: ScalarOp = _function("rsqrt", INEXACT, lambda x, y: -0.5 * (y / x))
+pow_: ScalarOp = _op(
     "pow",
     INEXACT,
     "pow({0}, {1})",
@@ -171,8 +172,8 @@ pow_ = _op(
     lambda dot, z, x, y: dot * (log(_nonzero(x)) * z),
 )
 tan = _function("tan", FLOAT, lambda x, y: 1 + y * y)
-sinh = _function("sinh", FLOAT, lambda x, y: cosh(x))
-cosh = _function("cosh", FLOAT, lambda x, y: sinh(x))
+sinh: ScalarOp = _function("sinh", FLOAT, lambda x, y: cosh(x))
+cosh: ScalarOp = _function("cosh", FLOAT, lambda x, y: sinh(x))
 asin = _function("asin", FLOAT, lambda x, y: rsqrt((1 - x) * (1 + x)))
 acos = _function("acos", FLOAT, lambda x, y: -rsqrt((1 - x) * (1 + x)))
 atan = _function("atan", FLOAT, lambda x, y: 1 / (1 + x * x))
