@@ -16,7 +16,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/contract_network.py $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 16 --dist worksteal $(ARGS)
 
 benchmark: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)

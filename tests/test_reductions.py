@@ -81,6 +81,14 @@ def test_drawn_shapes(shape, data):
     )
 
 
+def test_one_flag_among_many(run):
+    flags = np.arange(100_003) == 77_777
+    assert run(lambda x, y: (tj.reduce_max(x, 0), tj.reduce_min(y, 0)), flags, ~flags) == (
+        True,
+        False,
+    )
+
+
 def test_negative_axes_and_a_bare_integer(run, rng):
     x = random(rng, (3, 4, 5))
     assert_close(
