@@ -143,7 +143,7 @@ def test_public_functions_take_exactly_the_dtypes_of_their_twins(run, rng, name)
     assert_close(run(getattr(tj, name), *operands), portably(twin, *operands))
 
 
-@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_cast(run, source):
     x = special_values(source)

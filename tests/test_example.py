@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -65,3 +66,11 @@ def test_a_malformed_file_gets_one_line(tmp_path):
     assert done.stderr.splitlines() == [
         f"{file}: field 'extents' is missing; it must be a list of non-negative integers"
     ]
+
+
+def test_the_readme_example_runs(capsys):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    names = {}
+    exec(readme.split("```python")[1].split("```")[0], names)
+    assert names["value"] == 64 * 4 * 4096
+    assert "tiled contraction" in capsys.readouterr().out
