@@ -92,6 +92,8 @@ REFUSED = [
     (lambda: tj.pad(A, 0, [(1, 1), (1, 1)]), ValueError, r"pad: padding_config must hold \(low, high, interior\)"),
     (lambda: tj.pad(A, 1j, [(0, 0, 0)] * 2), TypeError, "pad: padding_value must have the dtype of operand"),
     (lambda: tj.concatenate([A, B], 0), ValueError, r"concatenate: operand 1 must have the shape \(2, 3\)"),
+    (lambda: tj.pad(A, 0, None), ValueError, "pad: padding_config must have an entry for each of the operand's 2 axes"),
+    (lambda: tj.concatenate(1.0, 0), TypeError, "concatenate: operands must be a sequence of arrays, got float"),
     (lambda: tj.concatenate([], 0), ValueError, "concatenate: operands must hold an array"),
     (lambda: tj.gather(A, A[:, :1], GATHER, (1, 3)), TypeError, "gather: start_indices must hold integers, got float64"),
     (lambda: tj.gather(A, INDEX, GATHER, (1, 4)), ValueError, "gather: dimension_numbers must suit the shapes"),

@@ -1,7 +1,7 @@
 """Checking and converting what users pass. Every error names the op and the argument."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import jax
@@ -122,8 +122,8 @@ def extents(op: str, name: str, values: Any) -> tuple[int, ...]:
     return shape
 
 
-def check_count(op: str, name: str, values: Sequence[Any], rank: int) -> None:
-    if len(values) != rank:
+def check_count(op: str, name: str, values: Any, rank: int) -> None:
+    if not isinstance(values, Sized) or len(values) != rank:
         raise ValueError(
             f"{op}: {name} must have an entry for each of the operand's {rank} axes, got {values}"
         )

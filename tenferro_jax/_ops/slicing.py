@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -101,6 +102,10 @@ def pad(
 def concatenate(operands: Sequence[ArrayLike], dimension: int) -> jax.Array:
     """Joins arrays along an axis, as `jax.lax.concatenate`."""
     op = "concatenate"
+    if not np.iterable(operands):
+        raise TypeError(
+            f"{op}: operands must be a sequence of arrays, got {type(operands).__name__}"
+        )
     arrays = [movable(op, f"operand {i}", x) for i, x in enumerate(operands)]
     if not arrays:
         raise ValueError(f"{op}: operands must hold an array or more, got none")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tenferro_jax._plan.problem import LHS, OUT, RHS, Contraction, Role
+from tenferro_jax._plan.problem import LHS, OUT, RHS, Contraction, ContractionKernel, Role
 from tenferro_jax._plan.target import Target
 
 THREADS = 256
@@ -14,21 +14,12 @@ _MOST_TERMS = 1 << 13
 
 
 @dataclass(frozen=True)
-class Direct:
-    problem: Contraction
+class Direct(ContractionKernel):
     lanes: int  # threads that share the sum of one element
 
     @property
     def strategy(self) -> str:
         return "direct contraction"
-
-    @property
-    def bytes(self) -> int:
-        return self.problem.bytes
-
-    @property
-    def flops(self) -> int:
-        return self.problem.flops
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tenferro_jax._plan.problem import (
     ROLES_IN,
     Axis,
     Contraction,
+    ContractionKernel,
     Permutation,
     Role,
     merge_axes,
@@ -45,10 +46,9 @@ class Operation(IntEnum):
 
 
 @dataclass(frozen=True)
-class Gemm:
+class Gemm(ContractionKernel):
     """In cuBLAS's terms: column-major, C (m by n) = op(A) op(B). Triples are for A, B and C."""
 
-    problem: Contraction
     sizes: tuple[int, int, int, int]  # m, n, k, batch
     operations: tuple[Operation, ...]
     leading: tuple[int, ...]
@@ -57,14 +57,6 @@ class Gemm:
     @property
     def strategy(self) -> str:
         return "cuBLAS GEMM" + (" (TF32)" if self.problem.arithmetic.allow_tf32 else "")
-
-    @property
-    def bytes(self) -> int:
-        return self.problem.bytes
-
-    @property
-    def flops(self) -> int:
-        return self.problem.flops
 
 
 @dataclass(frozen=True)

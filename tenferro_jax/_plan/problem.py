@@ -148,6 +148,21 @@ class Contraction:
         return 2 * prod(self.arithmetic.parts) * prod(self.extents.values())
 
 
+@dataclass(frozen=True)
+class ContractionKernel:
+    """A kernel that does a whole contraction."""
+
+    problem: Contraction
+
+    @property
+    def bytes(self) -> int:
+        return self.problem.bytes
+
+    @property
+    def flops(self) -> int:
+        return self.problem.flops
+
+
 def contraction_of(
     lhs: Labelled, rhs: Labelled, out: Labelled, arithmetic: Arithmetic
 ) -> Contraction:
