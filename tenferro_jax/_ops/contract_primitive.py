@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching
 
 from tenferro_jax._ops import contract_portable as portable
 from tenferro_jax._ops.contract_portable import Labels
+from tenferro_jax._ops.linear import define_batching
 from tenferro_jax._ops.primitive import Op, bind, define, is_zero, result_like, zero_tangent
 from tenferro_jax._plan.contract import plan_contraction
 from tenferro_jax._plan.problem import Arithmetic, contraction_of
@@ -149,29 +150,27 @@ def _transpose_rule(cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
 
 
 def _batching_rule(
-    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
-) -> tuple[jax.Array, int | None]:
-    if all(dim is None for dim in dims):
-        return bind_contract(*operands, **params), None
+    size: int, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
+) -> jax.Array:
     labels = [list(term) for term in params["labels"]]
     for term, dim in zip(labels, (*dims[:2], 0), strict=True):
         if dim is not None:
             term.insert(dim, "mapped")
-    shape = (axis.size, *params["shape"])
+    shape = (size, *params["shape"])
     params = {**params, "labels": labels, "shape": shape}
 
     lhs, rhs, *scaling = operands
     if len(scaling) == 3:
-        scaling[2] = batching.bdim_at_front(scaling[2], dims[4], axis.size)
+        scaling[2] = batching.bdim_at_front(scaling[2], dims[4], size)
     if all(dim is None for dim in dims[2:4]):
-        return bind_contract(lhs, rhs, *scaling, **params), 0
+        return bind_contract(lhs, rhs, *scaling, **params)
 
     # The kernels take one alpha and one beta, so mapped ones are applied afterwards.
     alpha, *beta = (jnp.reshape(x, (-1,) + (1,) * (len(shape) - 1)) for x in scaling[:2])
     result = bind_contract(lhs, rhs, **params)
     if lhs.size and rhs.size:
         result = portable.scale(alpha, result)
-    return (portable.accumulate(result, beta[0], scaling[2]) if beta else result), 0
+    return portable.accumulate(result, beta[0], scaling[2]) if beta else result
 
 
 contract_p = define(
@@ -179,4 +178,4 @@ contract_p = define(
 )
 ad.primitive_jvps[contract_p] = _jvp_rule
 ad.primitive_transposes[contract_p] = _transpose_rule
-batching.fancy_primitive_batchers[contract_p] = _batching_rule
+define_batching(contract_p, _batching_rule)

@@ -174,12 +174,9 @@ def _reshaped(value: Value | Reduced, shape: tuple[int, ...]) -> Value | Reduced
 
 
 def _inlined(fusion: Fusion, operands: Sequence[Value]) -> list[Value | Reduced]:
-    remaining = iter(operands)
     inputs = [
-        (Coordinate((fusion.shape[axes],)), (axes,))
-        if isinstance(axes, int)
-        else (next(remaining), axes)
-        for axes in fusion.inputs
+        (Coordinate((fusion.shape[axes],)), (axes,)) if isinstance(axes, int) else (operand, axes)
+        for operand, axes in zip(fusion.per_input(operands), fusion.inputs, strict=True)
     ]
     results: list[Value | Reduced] = []
     for position, output in enumerate(fusion.outputs):

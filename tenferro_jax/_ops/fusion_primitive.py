@@ -104,8 +104,7 @@ def _portable_reduction(x: jax.Array, axes: Axes, combine: str | None) -> jax.Ar
 
 
 def _portable(*operands: jax.Array, fusion: Fusion, weak: tuple[bool, ...]) -> list[jax.Array]:
-    remaining = iter(operands)
-    inputs = [next(remaining) if isinstance(axes, tuple) else None for axes in fusion.inputs]
+    inputs = fusion.per_input(operands)
 
     def compute(node: Node, *arguments: jax.Array) -> jax.Array:
         if node.op is table.cast:
@@ -142,12 +141,12 @@ def _batching_rule(
         moved = [axis + 1 for axis in axes]
         return tuple(moved if dim is None else [*moved[:dim], 0, *moved[dim:]])
 
-    remaining = iter(dims)
     fusion = replace(
         fusion,
         shape=(axis.size, *fusion.shape),
         inputs=tuple(
-            x + 1 if isinstance(x, int) else shifted(x, next(remaining)) for x in fusion.inputs
+            x + 1 if isinstance(x, int) else shifted(x, dim)
+            for x, dim in zip(fusion.inputs, fusion.per_input(dims), strict=True)
         ),
         outputs=tuple(Output(shifted(axes, 0), combine) for axes, combine in fusion.outputs),
     )

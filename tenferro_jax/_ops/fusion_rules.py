@@ -18,12 +18,6 @@ from tenferro_jax._plan.views import View
 from tenferro_jax._scalar import Expr, calculus, constant, table
 
 
-def _per_input(fusion: Fusion, per_operand: Sequence[Any]) -> list[Any]:
-    """Spreads a list over the program's inputs, with None for the coordinates."""
-    remaining = iter(per_operand)
-    return [None if isinstance(axes, int) else next(remaining) for axes in fusion.inputs]
-
-
 def _read_inputs(box: Box, fusion: Fusion, operands: Sequence[Any]) -> list[Expr]:
     def read(operand: Any, axes: Axes | int) -> Expr:
         if isinstance(axes, int):
@@ -35,7 +29,7 @@ def _read_inputs(box: Box, fusion: Fusion, operands: Sequence[Any]) -> list[Expr
             else box.read(operand, axes)
         )
 
-    return list(map(read, _per_input(fusion, operands), fusion.inputs))
+    return list(map(read, fusion.per_input(operands), fusion.inputs))
 
 
 def _jvp_rule(
@@ -48,7 +42,7 @@ def _jvp_rule(
     inputs = _read_inputs(box, fusion, primals)
     dots = [
         box.read(dot, axes) if isinstance(axes, tuple) and not is_zero(dot) else None
-        for dot, axes in zip(_per_input(fusion, tangents), fusion.inputs, strict=True)
+        for dot, axes in zip(fusion.per_input(tangents), fusion.inputs, strict=True)
     ]
     values, value_dots = fusion.program(*inputs), calculus.tangents(fusion.program, inputs, dots)
 

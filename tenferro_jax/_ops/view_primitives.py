@@ -13,7 +13,7 @@ from tenferro_jax._ops.fusion_primitive import Box, batch_at_front, full
 from tenferro_jax._ops.linear import define_batching, define_linear
 from tenferro_jax._ops.primitive import Op, bind, define, result_like, type_of
 from tenferro_jax._ops.window_primitives import bind_scatter
-from tenferro_jax._plan.gather import Addressing
+from tenferro_jax._plan.gather import Addressing, Tensor
 from tenferro_jax._plan.steps import Buffer, Plan
 from tenferro_jax._plan.target import Target
 from tenferro_jax._plan.views import View, dense_view, may_overlap, plan_copy, plan_view
@@ -48,7 +48,7 @@ def embed_view(x: Any, view: View, shape: Sequence[int]) -> jax.Array:
 
 
 def _buffer(name: str, aval: Any) -> Buffer:
-    return Buffer(name, prod(aval.shape), aval.dtype)
+    return Tensor(aval.shape, aval.dtype).buffer(name)
 
 
 def _offsets(view: View) -> jax.Array:

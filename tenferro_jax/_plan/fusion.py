@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tenferro_jax._plan.loop import LoopBuilder, load
 from tenferro_jax._plan.map import map_steps
@@ -39,6 +39,11 @@ class Fusion:
     @property
     def operand_axes(self) -> list[Axes]:
         return [axes for axes in self.inputs if isinstance(axes, tuple)]
+
+    def per_input(self, per_operand: Sequence[Any]) -> list[Any]:
+        """Spreads a list over the program's inputs, with None for the coordinates."""
+        remaining = iter(per_operand)
+        return [None if isinstance(axes, int) else next(remaining) for axes in self.inputs]
 
     def __repr__(self) -> str:
         reductions = "".join(f" {o.combine}{self.reduced_by(o)}" for o in self.outputs if o.combine)

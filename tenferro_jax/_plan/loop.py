@@ -16,7 +16,7 @@ from tenferro_jax._scalar import Expr, Leaf, Program, ScalarOp, constant
 
 INT32, INT64 = np.dtype("int32"), np.dtype("int64")
 
-_BYTES_IN_FLIGHT = 32  # for each thread and tensor
+BYTES_IN_FLIGHT = 32  # for each thread and tensor
 _MOST_UNROLLED_NODES = 512
 
 
@@ -79,7 +79,7 @@ class Loop:
     @property
     def unroll(self) -> int:
         """Points for each thread: enough loads to hide the latency, and not too much code."""
-        wanted = min(16, _BYTES_IN_FLIGHT // self.widest_element)
+        wanted = min(16, BYTES_IN_FLIGHT // self.widest_element)
         while wanted > 1 and wanted * len(self.program.nodes) > _MOST_UNROLLED_NODES:
             wanted //= 2
         return wanted

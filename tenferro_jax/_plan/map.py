@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tenferro_jax._plan import tiles
 from tenferro_jax._plan.banks import Layout, shared_layout, walk_access
-from tenferro_jax._plan.loop import Loop
+from tenferro_jax._plan.loop import Loop, dense_strides
 from tenferro_jax._plan.steps import Buffer, Step
 from tenferro_jax._plan.target import KIB
 from tenferro_jax._plan.tiles import Counter, Tile, Walk, round_up
@@ -109,9 +109,9 @@ def _tiled_map(loop: Loop, accesses: list[Access]) -> TiledMap:
     axes = loop.axes
     everything = range(len(axes))
     # The loop's own order is that of one more tensor.
+    steps = dense_strides([axis.extent for axis in reversed(axes)])[::-1]
     ordered = [
-        axis._replace(strides=(*axis.strides, step))
-        for axis, step in zip(axes, _walk_strides(loop), strict=True)
+        axis._replace(strides=(*axis.strides, step)) for axis, step in zip(axes, steps, strict=True)
     ]
     columns = [-1, *(access.column for access in accesses)]
     point_bytes = max(loop.widest_element, 4, sum(a.buffer.dtype.itemsize for a in accesses))
@@ -134,13 +134,6 @@ def _tiled_map(loop: Loop, accesses: list[Access]) -> TiledMap:
     return TiledMap(
         loop, tile, tiles.tiles_along(axes, tile, nearest), own_walk, tuple(staged), start
     )
-
-
-def _walk_strides(loop: Loop) -> list[int]:
-    strides = [1]
-    for axis in loop.axes[:-1]:
-        strides.append(strides[-1] * axis.extent)
-    return strides
 
 
 def map_steps(loop: Loop, overwrites: str | None = None) -> tuple[Step, ...]:

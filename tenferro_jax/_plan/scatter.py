@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from tenferro_jax._plan.gather import Addressing, Tensor, index_buffers, locate
-from tenferro_jax._plan.loop import INT32, INT64, LoopBuilder, dense_strides, load
+from tenferro_jax._plan.loop import BYTES_IN_FLIGHT, INT32, INT64, LoopBuilder, dense_strides, load
 from tenferro_jax._plan.map import map_steps
 from tenferro_jax._plan.problem import Axis, merge_axes
 from tenferro_jax._plan.steps import Buffer, Plan, Step
@@ -13,8 +13,6 @@ from tenferro_jax._scalar import table
 
 THREADS = 256
 GROUP = 32  # rows, or groups of the level below, in a summary; mirrors scatter.cuh
-
-_BYTES_IN_FLIGHT = 32  # for each thread
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class ScatterRows:
 
     @property
     def unroll(self) -> int:
-        return max(1, min(_BYTES_IN_FLIGHT // self.updates.dtype.itemsize, self.width // 32, 8))
+        return max(1, min(BYTES_IN_FLIGHT // self.updates.dtype.itemsize, self.width // 32, 8))
 
     @property
     def bytes(self) -> int:
