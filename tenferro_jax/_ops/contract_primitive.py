@@ -13,10 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from tenferro_jax._ops import contract_portable as portable
 from tenferro_jax._ops.contract_portable import Labels
+from tenferro_jax._ops.fusion_primitive import batch_at_front
 from tenferro_jax._ops.linear import define_batching
 from tenferro_jax._ops.primitive import Op, bind, define, is_zero, result_like, zero_tangent
 from tenferro_jax._plan.contract import plan_contraction
@@ -161,7 +162,7 @@ def _batching_rule(
 
     lhs, rhs, *scaling = operands
     if len(scaling) == 3:
-        scaling[2] = batching.bdim_at_front(scaling[2], dims[4], size)
+        scaling[2] = batch_at_front(scaling[2], dims[4], size)
     if all(dim is None for dim in dims[2:4]):
         return bind_contract(lhs, rhs, *scaling, **params)
 
