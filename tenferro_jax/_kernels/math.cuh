@@ -87,6 +87,9 @@ TF_INLINE T smaller(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
+TF_INLINE bool larger(bool a, bool b) { return a | b; }
+TF_INLINE bool smaller(bool a, bool b) { return a & b; }
+
 TF_INLINE bool invert(bool x) { return !x; }
 TF_INLINE i32 invert(i32 x) { return ~x; }
 TF_INLINE i64 invert(i64 x) { return ~x; }

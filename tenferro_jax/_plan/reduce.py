@@ -17,6 +17,7 @@ BLOCKS_PER_SM = 4  # all the blocks of a split reduction run at once
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _TERMS_PER_LANE = 16  # with fewer, joining the lanes costs as much as reading
 _LONE_INPUT_UNROLL = 2  # times a map's, which has a store in flight for each load
+_SHORT_RUN = 7  # elements that one thread reads by itself as fast as several would together
 _MOST_REPEATS = 4
 
 
@@ -59,13 +60,14 @@ def reduce_steps(loop: Loop, target: Target, reduces_innermost: bool) -> tuple[S
     itemsize = loop.widest_element
     gpu_threads = target.multiprocessors * target.threads_per_sm
 
-    points = min(16, loop.unroll * (_LONE_INPUT_UNROLL if len(loop.reads) == 1 else 1))
+    points = loop.unroll * (_LONE_INPUT_UNROLL if len(loop.reads) == 1 else 1)
 
     if results == 1:  # the same for every length, so that one kernel serves them all
         inner, slots, outer, repeats, unroll = THREADS, 1, 1, 1, points
     else:
         run = loop.reduced[0].extent if reduces_innermost and loop.reduced else 1
-        run = run if run * itemsize > _SECTOR_BYTES else 1  # one thread reads a sector as well
+        if run <= _SHORT_RUN:
+            run = 1
         worthwhile = _power_of_two(terms // _TERMS_PER_LANE)
         inner = min(THREADS, _power_of_two(run), max(worthwhile, _SECTOR_BYTES // itemsize))
         # With few results, threads go to the terms as soon as a warp reads whole cache lines.
