@@ -31,9 +31,17 @@ class Buffer(NamedTuple):
 
 
 class Constant(NamedTuple):
+    """A buffer whose contents are part of the program: a scalar, or a table that a kernel reads."""
+
     name: str
-    value: int
+    value: int | bytes
     dtype: np.dtype
+
+    @property
+    def array(self) -> np.ndarray:
+        if isinstance(self.value, bytes):
+            return np.frombuffer(self.value, self.dtype)
+        return np.full(1, self.value, self.dtype)
 
 
 @dataclass(frozen=True)

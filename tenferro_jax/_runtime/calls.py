@@ -45,7 +45,7 @@ def run_plan(
 ) -> Buffers:
     """Every buffer, flat, after the last step."""
     buffers = {name: operand.reshape(-1) for name, operand in operands.items()}
-    buffers |= {name: np.full(1, value, dtype) for name, value, dtype in plan.constants}
+    buffers |= {constant.name: constant.array for constant in plan.constants}
     for step in plan.steps:
         buffers.update(
             zip((buffer.name for buffer in step.writes), run_step(step, buffers), strict=True)
