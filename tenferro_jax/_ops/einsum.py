@@ -1,21 +1,15 @@
 """`einsum`: a network of any size, contracted pair by pair along a path."""
 
-from collections import Counter
-from functools import partial
-from math import prod
 from typing import Any
 
 import jax
-import numpy as np
 from jax.lax import PrecisionLike
 
-from tenferro_jax._ops.arguments import MOST_AXES, promote
-from tenferro_jax._ops.pairwise import Tensor, contract_pair, reduce_to, step_dtype, tensors_of
-from tenferro_jax._ops.paths import Path, find_path
+from tenferro_jax._ops.arguments import promote
+from tenferro_jax._ops.network import contract_network
+from tenferro_jax._ops.paths import find_path
 from tenferro_jax._ops.precision import allows_tf32
-from tenferro_jax._ops.subscripts import Equation, parse_interleaved, parse_string, resolve
-
-_MATRIX_SIDE = 64  # from here on a step is likely to go to cuBLAS
+from tenferro_jax._ops.subscripts import parse_interleaved, parse_string, resolve
 
 
 def einsum(
@@ -45,50 +39,4 @@ def einsum(
     shapes = {name: array.shape for name, array in zip(named, arrays, strict=True)}
     equation = resolve(op, terms, output, shapes)
     path = find_path(equation, optimize)
-    return _contract_network(arrays, equation, path, dtype, allows_tf32(op, precision))
-
-
-@partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
-def _contract_network(
-    arrays: list[jax.Array], equation: Equation, path: Path, dtype: np.dtype, allow_tf32: bool
-) -> jax.Array:
-    tensors = tensors_of(equation, arrays)
-    if len(tensors) == 1:
-        return reduce_to(equation, tensors[0], equation.output, dtype).array
-
-    users = Counter(label for labels in (*equation.inputs, equation.output) for label in labels)
-    steps_left = len(tensors) - 1
-    for positions in path:
-        lhs, *others = (tensors[position] for position in positions)
-        for position in sorted(positions, reverse=True):
-            del tensors[position]
-        for rhs in others:
-            steps_left -= 1
-            users.subtract(lhs.labels + rhs.labels)
-            out = _intermediate_labels(equation, lhs, rhs, users) if steps_left else equation.output
-            users.update(out)
-            out_dtype = step_dtype(dtype, lhs, rhs) if steps_left else dtype
-            lhs = contract_pair(equation, lhs, rhs, out, out_dtype, allow_tf32=allow_tf32)
-        tensors.append(lhs)
-    return tensors[0].array
-
-
-def _intermediate_labels(
-    equation: Equation, lhs: Tensor, rhs: Tensor, users: Counter[int]
-) -> tuple[int, ...]:
-    """The larger operand's axes in their own order, then the smaller one's.
-
-    A tile that is contiguous in the larger operand is then contiguous in the result too.
-    """
-    small, large = sorted((rhs, lhs), key=lambda tensor: tensor.array.size)
-    kept = [label for label in dict.fromkeys(large.labels + small.labels) if users[label]]
-    if len(kept) > MOST_AXES:
-        raise ValueError(
-            f"einsum: an intermediate may have at most {MOST_AXES} axes, but the path in optimize "
-            f"makes one of {len(kept)}. Use a better optimizer, such as cotengra's."
-        )
-    columns = prod(equation.shape(set(kept).difference(large.labels)))
-    depth = prod(equation.shape(set(large.labels).difference(kept)))
-    if min(columns, depth) >= _MATRIX_SIDE:
-        kept.sort(key=lambda label: not (label in large.labels and label in small.labels))
-    return tuple(kept)
+    return contract_network(arrays, equation, path, dtype, allows_tf32(op, precision))
