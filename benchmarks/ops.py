@@ -101,6 +101,8 @@ def _reductions() -> Iterator[OpCase]:
         for name, dtype in (("sum", F32), ("sum", F64), ("max", F32)):
             call = partial(_named, f"reduce_{name}", axes=axes)
             yield _same(f"{name} {layout} {dtype}", call, Operand(shape, dtype))
+    rows = Operand((4 * N // 8192, 8192), "bool")
+    yield _same("max inner bool", partial(_named, "reduce_max", axes=(1,)), rows)
     yield _same("max all bool", partial(_named, "reduce_max", axes=(0,)), Operand((4 * N,), "bool"))
 
 

@@ -89,6 +89,15 @@ def test_one_flag_among_many(run):
     )
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("length", [4096, 4112, 20_000])
+def test_one_flag_in_each_row_is_found_wherever_it_lies(run, rng, length):
+    flags = np.zeros((70, length), bool)
+    rows = np.arange(0, 70, 2)
+    flags[rows, rng.integers(0, length, len(rows))] = True
+    assert np.array_equal(run(lambda x: tj.reduce_max(x, 1), flags), flags.any(1))
+
+
 def test_negative_axes_and_a_bare_integer(run, rng):
     x = random(rng, (3, 4, 5))
     assert_close(

@@ -28,33 +28,45 @@ def _offset(counters: Mapping[str, Counter], strides: Sequence[int], wide: bool 
     return " + ".join(terms) or "0"
 
 
-def _counted(loop: Loop, **sides: range) -> tuple[ProgramWriter, Members]:
+def _counted(loop: Loop, packs: bool, **sides: range) -> tuple[ProgramWriter, Members]:
     """For kernels that count through some axes of the box with each of a point's counters."""
     counters = {
         name: tuple(Span(i, loop.axes[i].extent) for i in axes) for name, axes in sides.items()
     }
     # A single axis needs no division, so 64 bits cost little and one kernel serves every length.
-    single = len(loop.axes) == 1
-    wide = single or max(map(count_of, counters.values())) >= 1 << 31
+    # And the compiler joins no accesses whose offsets might wrap round.
+    wide_offsets = len(loop.axes) == 1 or packs
+    wide = wide_offsets or max(map(count_of, counters.values())) >= 1 << 31
     writer = ProgramWriter(
-        loop, lambda column: _offset(counters, [a.strides[column] for a in loop.axes], single)
+        loop, lambda column: _offset(counters, [a.strides[column] for a in loop.axes], wide_offsets)
     )
-    point = [f"Counter {name};" for name in counters]
-    return writer, {"Counter": "u64" if wide else "u32", "struct Point": point, **writer.members()}
+    return writer, {
+        "Counter": "u64" if wide else "u32",
+        "struct Point": [f"Counter {name};" for name in counters],
+        **writer.members(),
+        **_packing(packs, writer),
+    }
+
+
+def _packing(packs: bool, writer: ProgramWriter) -> Members:
+    if not packs:
+        return {"kPacks": False}
+    pointers = [f"buffers.{name}" for name in writer.parameters]
+    return {
+        "kPacks": True,
+        "static TF_INLINE bool are_aligned(Buffers buffers)": [
+            f"return all_aligned({', '.join(pointers)});"
+        ],
+        "static TF_INLINE Buffers as_aligned(Buffers buffers)": [
+            f"return {{{', '.join(f'assume_aligned({pointer})' for pointer in pointers)}}};"
+        ],
+    }
 
 
 def map_launch(kernel: Map) -> Launch:
     loop, threads = kernel.loop, map_plan.THREADS
-    writer, program = _counted(loop, index=range(len(loop.axes)))
-    members = {"kThreads": threads, "kUnroll": loop.unroll, "kPacks": kernel.packs, **program}
-    if kernel.packs:
-        pointers = [f"buffers.{name}" for name in writer.parameters]
-        members["static TF_INLINE bool are_aligned(Buffers buffers)"] = [
-            f"return all_aligned({', '.join(pointers)});"
-        ]
-        members["static TF_INLINE Buffers as_aligned(Buffers buffers)"] = [
-            f"return {{{', '.join(f'assume_aligned({pointer})' for pointer in pointers)}}};"
-        ]
+    writer, program = _counted(loop, kernel.packs, index=range(len(loop.axes)))
+    members = {"kThreads": threads, "kUnroll": loop.unroll, **program}
     parameters = {**writer.parameters, "size": "u64"}
     return Launch(
         *kernel_source("map", members, parameters, _BLOCKS_PER_SM, bundled=len(writer.parameters)),
@@ -68,7 +80,9 @@ def map_launch(kernel: Map) -> Launch:
 def reduce_launch(kernel: Reduce) -> Launch:
     loop, threads = kernel.loop, reduce_plan.THREADS
     kept = len(loop.kept)
-    writer, program = _counted(loop, result=range(kept), term=range(kept, len(loop.axes)))
+    writer, program = _counted(
+        loop, kernel.packs, result=range(kept), term=range(kept, len(loop.axes))
+    )
     members = {
         "kThreads": threads,
         "kInnerLanes": kernel.inner_lanes,

@@ -6,53 +6,49 @@
 
 #include "index_map.cuh"
 #include "math.cuh"
+#include "packing.cuh"
 
 namespace tenferro {
 
-// A thread's points, `Stride` apart. Past the end it reads the last point again, which keeps
-// branches from between the loads; well inside, plain offsets are cheaper still.
-template <class P, u32 Stride, bool NearEnd, class Counter>
+// `Count` of a thread's points, `Stride` apart. Past the end it reads the last point again, which
+// keeps branches from between the loads; well inside, plain offsets are cheaper still.
+template <class P, u32 Count, u32 Stride, bool NearEnd, class Counter>
 TF_INLINE void map_points(typename P::Buffers buffers, Counter first, Counter last) {
-  typename P::Point points[P::kUnroll];
-  typename P::Loaded loaded[P::kUnroll];
+  typename P::Point points[Count];
+  typename P::Loaded loaded[Count];
 #pragma unroll
-  for (u32 i = 0; i < P::kUnroll; ++i) {
+  for (u32 i = 0; i < Count; ++i) {
     const Counter index = first + i * Stride;
     points[i] = {NearEnd ? smaller(index, last) : index};
     loaded[i] = P::read(buffers, points[i]);
   }
 #pragma unroll
-  for (u32 i = 0; i < P::kUnroll; ++i) {
+  for (u32 i = 0; i < Count; ++i) {
     if (!NearEnd || first + i * Stride <= last) P::write(buffers, points[i], loaded[i]);
   }
-}
-
-template <class... T>
-TF_INLINE bool all_aligned(T*... pointers) {
-  return (reinterpret_cast<u64>(pointers) | ...) % 16 == 0;
-}
-
-template <class T>
-TF_INLINE T* assume_aligned(T* pointer) {
-  return static_cast<T*>(__builtin_assume_aligned(pointer, 16));
 }
 
 template <class P>
 TF_INLINE void map(typename P::Buffers buffers, u64 size) {
   using Counter = typename P::Counter;
-  const Counter start = Counter{blockIdx.x} * (P::kThreads * P::kUnroll), last = size - 1;
-  if (blockIdx.x + 1 == gridDim.x) {
-    return map_points<P, P::kThreads, true>(buffers, start + threadIdx.x, last);
-  }
-  // Accesses of single bytes cannot keep memory busy. Given adjacent points and aligned pointers,
-  // the compiler joins them into 16-byte ones.
+  constexpr u32 kThreads = P::kThreads, kUnroll = P::kUnroll;
+  const Counter start = Counter{blockIdx.x} * (kThreads * kUnroll), last = size - 1;
+  const bool near_end = blockIdx.x + 1 == gridDim.x;
   if constexpr (P::kPacks) {
-    if (P::are_aligned(buffers)) {
-      return map_points<P, 1, false>(P::as_aligned(buffers), start + threadIdx.x * P::kUnroll,
-                                     last);
+    if (!near_end && P::are_aligned(buffers)) {
+      return map_points<P, kUnroll, 1, false>(P::as_aligned(buffers), start + threadIdx.x * kUnroll,
+                                              last);
     }
+    constexpr u32 kBatch = kUnroll < kUnpackedBatch ? kUnroll : kUnpackedBatch;
+#pragma unroll 1
+    for (u32 i = 0; i < kUnroll; i += kBatch) {
+      map_points<P, kBatch, kThreads, true>(buffers, start + i * kThreads + threadIdx.x, last);
+    }
+  } else if (near_end) {
+    map_points<P, kUnroll, kThreads, true>(buffers, start + threadIdx.x, last);
+  } else {
+    map_points<P, kUnroll, kThreads, false>(buffers, start + threadIdx.x, last);
   }
-  map_points<P, P::kThreads, false>(buffers, start + threadIdx.x, last);
 }
 
 }  // namespace tenferro

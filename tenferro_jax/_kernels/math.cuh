@@ -87,8 +87,14 @@ TF_INLINE T smaller(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
-TF_INLINE bool larger(bool a, bool b) { return a | b; }
-TF_INLINE bool smaller(bool a, bool b) { return a & b; }
+// On the bytes as they are: arithmetic on bool would compare each with zero first.
+TF_INLINE bool larger(bool a, bool b) {
+  return from_bits<bool>(u8(from_bits<u8>(a) | from_bits<u8>(b)));
+}
+
+TF_INLINE bool smaller(bool a, bool b) {
+  return from_bits<bool>(u8(from_bits<u8>(a) & from_bits<u8>(b)));
+}
 
 TF_INLINE bool invert(bool x) { return !x; }
 TF_INLINE i32 invert(i32 x) { return ~x; }

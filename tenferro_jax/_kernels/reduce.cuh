@@ -8,6 +8,7 @@
 
 #include "index_map.cuh"
 #include "math.cuh"
+#include "packing.cuh"
 
 namespace tenferro {
 
@@ -25,12 +26,25 @@ class Reduction {
     if (!works()) return;
     constexpr u32 kChunk = kLanes * P::kUnroll;
 #pragma unroll 1
-    for (Counter first = Counter{blockIdx.y} * kChunk + lane(); first < terms;
-         first += Counter{gridDim.y} * kChunk) {
-      if (result(P::kRepeats - 1) < results_ && first + (kChunk - kLanes) < terms) {
-        gather_chunk<false>(buffers, first, terms);
+    for (Counter start = Counter{blockIdx.y} * kChunk; start + lane() < terms;
+         start += Counter{gridDim.y} * kChunk) {
+      const Counter first = start + lane();
+      const bool all_results = result(P::kRepeats - 1) < results_;
+      if constexpr (P::kPacks) {
+        // The lanes of a group decide alike, since the two ways share the terms out differently.
+        if (all_results && start + kChunk <= terms && P::are_aligned(buffers)) {
+          gather<P::kUnroll, kPackBytes, false>(P::as_aligned(buffers), start + lane() * kPackBytes,
+                                                terms);
+          continue;
+        }
+#pragma unroll 1
+        for (u32 i = 0; i < P::kUnroll; i += kUnpackedBatch) {
+          gather<kUnpackedBatch, 1, true>(buffers, first + i * kLanes, terms);
+        }
+      } else if (all_results && first + (kChunk - kLanes) < terms) {
+        gather<P::kUnroll, 1, false>(buffers, first, terms);
       } else {
-        gather_chunk<true>(buffers, first, terms);
+        gather<P::kUnroll, 1, true>(buffers, first, terms);
       }
     }
   }
@@ -82,18 +96,19 @@ class Reduction {
   }
 
  private:
-  // Points past the end read the last one again, and are then left out.
-  template <bool NearEnd>
-  TF_INLINE void gather_chunk(typename P::Buffers buffers, Counter first, Counter terms) {
+  // `Count` terms of each result, in runs of `Run` adjacent ones. Points past the end read the last
+  // one again, and are then left out.
+  template <u32 Count, u32 Run, bool NearEnd>
+  TF_INLINE void gather(typename P::Buffers buffers, Counter first, Counter terms) {
+    const auto term = [&](u32 i) -> Counter { return first + (i / Run * Run * kLanes + i % Run); };
     const auto point = [&](u32 r, u32 i) -> typename P::Point {
-      const Counter term = first + i * kLanes;
-      if (!NearEnd) return {result(r), term};
-      return {smaller<Counter>(result(r), results_ - 1), smaller<Counter>(term, terms - 1)};
+      if (!NearEnd) return {result(r), term(i)};
+      return {smaller<Counter>(result(r), results_ - 1), smaller<Counter>(term(i), terms - 1)};
     };
-    typename P::Loaded loaded[P::kRepeats][P::kUnroll];
-    for_each_point([&](u32 r, u32 i) { loaded[r][i] = P::read(buffers, point(r, i)); });
-    for_each_point([&](u32 r, u32 i) {
-      if (NearEnd && !(result(r) < results_ && first + i * kLanes < terms)) return;
+    typename P::Loaded loaded[P::kRepeats][Count];
+    for_each_point<Count>([&](u32 r, u32 i) { loaded[r][i] = P::read(buffers, point(r, i)); });
+    for_each_point<Count>([&](u32 r, u32 i) {
+      if (NearEnd && !(result(r) < results_ && term(i) < terms)) return;
       totals_[r] = P::combine(totals_[r], P::write(buffers, point(r, i), loaded[r][i]));
     });
   }
@@ -119,11 +134,11 @@ class Reduction {
     for (u32 r = 0; r < P::kRepeats; ++r) visit(r);
   }
 
-  template <class Visit>
+  template <u32 Count, class Visit>
   static TF_INLINE void for_each_point(Visit visit) {
     for_each_repeat([&](u32 r) {
 #pragma unroll
-      for (u32 i = 0; i < P::kUnroll; ++i) visit(r, i);
+      for (u32 i = 0; i < Count; ++i) visit(r, i);
     });
   }
 

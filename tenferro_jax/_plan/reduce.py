@@ -14,11 +14,12 @@ from tenferro_jax._plan.tiles import ceil_div
 THREADS = 256
 BLOCKS_PER_SM = 4  # all the blocks of a split reduction run at once
 
-_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_PACK_BYTES, _SECTOR_BYTES, _LINE_BYTES = 16, 32, 128
 _TERMS_PER_LANE = 16  # with fewer, joining the lanes costs as much as reading
 _LONE_INPUT_UNROLL = 2  # times a map's, which has a store in flight for each load
 _SHORT_RUN = 7  # elements that one thread reads by itself as fast as several would together
 _MOST_REPEATS = 4
+_MOST_UNPACKED_POINTS = 16  # each takes registers of its own
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,23 @@ class Reduce(LoopKernel):
         return "reduction" + (f" (split {self.parts} ways)" if self.parts > 1 else "")
 
     @property
+    def packs(self) -> bool:
+        """Whether each thread takes runs of adjacent terms."""
+        return self.unroll % _PACK_BYTES == 0 and _has_aligned_rows_of_bytes(self.loop)
+
+    @property
     def totals_bytes(self) -> int:
         return _totals_dtype(self.loop).itemsize
+
+
+def _has_aligned_rows_of_bytes(loop: Loop) -> bool:
+    """Bytes are booleans, so the order in which their terms are joined changes nothing."""
+    if loop.widest_element > 1 or len(loop.reduced) != 1:
+        return False
+    return all(
+        stride == 0 or (stride == 1 and all(a.strides[i] % _PACK_BYTES == 0 for a in loop.kept))
+        for i, stride in enumerate(loop.reduced[0].strides)
+    )
 
 
 def _totals_dtype(loop: Loop) -> np.dtype:
@@ -61,6 +77,7 @@ def reduce_steps(loop: Loop, target: Target, reduces_innermost: bool) -> tuple[S
     gpu_threads = target.multiprocessors * target.threads_per_sm
 
     points = loop.unroll * (_LONE_INPUT_UNROLL if len(loop.reads) == 1 else 1)
+    points = 2 * points if _has_aligned_rows_of_bytes(loop) else min(points, _MOST_UNPACKED_POINTS)
 
     if results == 1:  # the same for every length, so that one kernel serves them all
         inner, slots, outer, repeats, unroll = THREADS, 1, 1, 1, points
