@@ -20,6 +20,7 @@ def draw_cases(seed: int) -> Iterator[Case]:
         yield from kind(random)
     yield _with_path("circuit", random_circuit(24, 8, np.random.default_rng(seed))[0])
     yield _with_path("lattice", _lattice(random))
+    yield gates_on_a_state(random)
 
 
 def _permutations(random: Random) -> Iterator[Case]:
@@ -134,6 +135,18 @@ def _lattice(random: Random) -> Network:
         for site in ends:
             sites[site].append(label)
     return Network(random.choice(DTYPES), list(sites.values()), [], [bond] * len(bonds))
+
+
+def gates_on_a_state(random: Random, qubits: int = 28, depth: int = 10) -> Case:
+    """Layers of two-qubit gates, each on a fresh pairing of the qubits, applied in gate order."""
+    wires = list(range(qubits))
+    inputs, labels = [list(wires)], qubits
+    for _ in range(depth):
+        order = random.sample(range(qubits), qubits)
+        for a, b in zip(order[::2], order[1::2], strict=False):
+            inputs.append([labels, labels + 1, wires[a], wires[b]])
+            wires[a], wires[b], labels = labels, labels + 1, labels + 2
+    return _with_path(f"gates_q{qubits}", Network("complex64", inputs, wires, [2] * labels))
 
 
 def _with_path(name: str, network: Network) -> Case:

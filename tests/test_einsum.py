@@ -125,5 +125,5 @@ def test_a_thousand_operands(rng):
     def trace_of_power(x):
         return tj.einsum(*(part for i in range(1000) for part in (x, [i, (i + 1) % 1000])), [])
 
-    assert len(tj.explain(trace_of_power, rotation).kernels) == 999
+    assert len(tj.explain(trace_of_power, rotation).kernels) <= 3
     np.testing.assert_allclose(jax.jit(trace_of_power)(rotation), 2 * np.cos(1), rtol=1e-11)

@@ -7,6 +7,7 @@ The generated text is only named constants, index maps and scalar expressions;
 from tenferro_jax._codegen.direct import direct_launch, empty_sum_launch
 from tenferro_jax._codegen.loops import map_launch, reduce_launch, tiled_map_launch
 from tenferro_jax._codegen.scatter import scatter_launch
+from tenferro_jax._codegen.small_steps import small_steps_launch
 from tenferro_jax._codegen.source import Launch, headers
 from tenferro_jax._codegen.tiled import permute_launch, tiled_launch
 from tenferro_jax._plan.direct import Direct, EmptySum
@@ -14,6 +15,7 @@ from tenferro_jax._plan.map import Map, TiledMap
 from tenferro_jax._plan.permute import Permute
 from tenferro_jax._plan.reduce import Reduce
 from tenferro_jax._plan.scatter import ScatterRows
+from tenferro_jax._plan.small_steps import SmallSteps
 from tenferro_jax._plan.steps import Kernel
 from tenferro_jax._plan.tiled import Tiled
 
@@ -28,6 +30,8 @@ def launch_of(kernel: Kernel) -> Launch:
             return tiled_launch(kernel)
         case Direct():
             return direct_launch(kernel)
+        case SmallSteps():
+            return small_steps_launch(kernel)
         case EmptySum():
             return empty_sum_launch(kernel)
         case Map():

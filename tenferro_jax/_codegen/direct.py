@@ -9,23 +9,14 @@ from tenferro_jax._codegen.source import (
     epilogue_members,
     kernel_source,
 )
-from tenferro_jax._plan.direct import THREADS, Direct, EmptySum
-from tenferro_jax._plan.problem import LHS, OUT, Axis, Role
+from tenferro_jax._plan.direct import PACKED_AXIS, THREADS, Direct, EmptySum, packed_axis
+from tenferro_jax._plan.problem import LHS, OUT, Role
 from tenferro_jax._plan.tiles import ceil_div, memory_order
 
-# DirectShape and DirectAxis in direct.cuh.
-_SHAPE = struct.Struct("<5I4x")
-_AXIS = struct.Struct("<Q5I4x")
+_SHAPE = struct.Struct("<5I4x")  # DirectShape in direct.cuh
 _AXIS_SLOTS = 32
 
 _MOST_BLOCKS = 1 << 20
-
-
-def _packed_axis(axis: Axis) -> bytes:
-    """index // extent equals (index * reciprocal) >> (32 + shift) for every index below 2^31."""
-    lhs, rhs, out = axis.strides
-    shift = (axis.extent - 1).bit_length() - 1
-    return _AXIS.pack(out, lhs, rhs, axis.extent, ceil_div(1 << 32 + shift, axis.extent), shift)
 
 
 def direct_launch(kernel: Direct) -> Launch:
@@ -35,7 +26,7 @@ def direct_launch(kernel: Direct) -> Launch:
     summed = memory_order(problem.axes, LHS, problem.axes_in(Role.DEPTH))
     outputs, terms = problem.elements(OUT), problem.extents[Role.DEPTH]
     shape = _SHAPE.pack(outputs, terms, kernel.lanes, len(kept), len(problem.axes))
-    table = b"".join(_packed_axis(problem.axes[i]) for i in (*kept, *summed))
+    table = b"".join(packed_axis(problem.axes[i]) for i in (*kept, *summed))
 
     members = {"kThreads": THREADS, **arithmetic_members(arithmetic, arithmetic.real_dtype)}
     parameters = {**CONTRACTION_PARAMETERS, "shape": "const __grid_constant__ DirectShape"}
@@ -44,7 +35,7 @@ def direct_launch(kernel: Direct) -> Launch:
         grid=(ceil_div(outputs * kernel.lanes, THREADS), 1, 1),
         threads=THREADS,
         shared_bytes=THREADS * max(arithmetic.parts) * arithmetic.real_dtype.itemsize,
-        constants=(shape + table.ljust(_AXIS_SLOTS * _AXIS.size, b"\0"),),
+        constants=(shape + table.ljust(_AXIS_SLOTS * PACKED_AXIS.size, b"\0"),),
     )
 
 

@@ -2,23 +2,10 @@
 // one compiled kernel serves all the small steps of a network.
 #pragma once
 
+#include "direct_axis.cuh"
 #include "epilogue.cuh"
 
 namespace tenferro {
-
-struct DirectAxis {
-  u64 out_stride;
-  u32 lhs_stride, rhs_stride;
-  u32 extent, reciprocal, shift;
-
-  // Splits this axis's coordinate off an index below 2^31, without a division.
-  TF_INLINE u32 take(u32& index) const {
-    const u32 rest = __umulhi(index, reciprocal) >> shift;
-    const u32 coordinate = index - rest * extent;
-    index = rest;
-    return coordinate;
-  }
-};
 
 struct DirectShape {
   u32 outputs, terms;  // Elements of the result, and products in each.

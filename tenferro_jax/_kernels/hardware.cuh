@@ -46,6 +46,30 @@ TF_INLINE void wait_for_copies() {
 #endif
 }
 
+// Asks for a line of global memory to be brought into the cache that all blocks share.
+TF_INLINE void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Adds one to a counter, after everything that this thread has written or seen written.
+TF_INLINE void announce(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+// Returns once `count` threads have announced, and what they wrote can be read. Acquiring empties
+// the multiprocessor's cache, which other blocks are using, so the polling does not.
+TF_INLINE void wait_until(const unsigned* counter, unsigned count) {
+  unsigned seen;
+  do {
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  } while (seen < count);
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
+}
+
 #if __CUDA_ARCH__ >= 800
 // One instruction each for the templates of math.cuh.
 TF_INLINE float larger(float a, float b) {

@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from tenferro_jax._ops.primitive import OPS
+from tenferro_jax._plan.steps import short_type
 from tenferro_jax._runtime.device import current_target
 
 
@@ -57,11 +58,12 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     for equation in equations(jax.make_jaxpr(fn)(*args).jaxpr):
         if op := OPS.get(equation.primitive):
             plan = op.plan(target, *(x.aval for x in equation.invars), **equation.params)
-            result = " ".join(_short_type(variable.aval) for variable in equation.outvars)
+            types: list[Any] = [variable.aval for variable in equation.outvars]
+            result = " ".join(short_type(aval.dtype, aval.shape) for aval in types)
             kernels += [
                 KernelReport(
                     op.name,
-                    result,
+                    s.produces or result,
                     s.kernel.strategy,
                     s.kernel.bytes,
                     s.kernel.flops,
@@ -77,8 +79,3 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
-
-
-def _short_type(aval: Any) -> str:
-    shape = ",".join(map(str, aval.shape)) if aval.ndim <= 8 else f"{aval.ndim} axes"
-    return f"{aval.dtype}[{shape}]"

@@ -16,6 +16,7 @@ from tenferro_jax._plan.steps import Plan
 from tenferro_jax._plan.target import Target
 from tenferro_jax._runtime.calls import call_step, run_plan
 from tenferro_jax._runtime.device import current_target
+from tenferro_jax._runtime.precompile import precompile
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ OPS: dict[Primitive, Op] = {}
 def define(op: Op) -> Primitive:
     def calls(*operands: jax.Array, **params: Any) -> Any:
         target = current_target()
+        precompile(op.plan(target, *map(jax.typeof, operands), **params), target)
         return op.on_kernels(target, partial(call_step, op.name, target), *operands, **params)
 
     def on_cuda(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:

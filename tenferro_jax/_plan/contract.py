@@ -17,7 +17,7 @@ from tenferro_jax._plan.problem import (
     Role,
     merge_axes,
 )
-from tenferro_jax._plan.steps import Buffer, Constant, Kernel, Plan, Step
+from tenferro_jax._plan.steps import LAUNCH_SECONDS, Buffer, Constant, Kernel, Plan, Step
 from tenferro_jax._plan.target import Target
 from tenferro_jax._plan.tiled import tiled_kernel
 from tenferro_jax._plan.tiled_cost import tiled_seconds
@@ -43,6 +43,14 @@ def plan_contraction(problem: Contraction, target: Target) -> Plan:
     return next(plan for candidate in ranked if (plan := candidate.build()))
 
 
+@lru_cache(maxsize=4096)
+def estimated_seconds(problem: Contraction, target: Target) -> float:
+    """For a contraction that is not empty."""
+    if is_small(problem):
+        return LAUNCH_SECONDS
+    return min(candidate.seconds for candidate in candidates(problem, target))
+
+
 def candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
     """Every specialised way to run a contraction that is not empty."""
     names = ("lhs", "rhs")
@@ -50,7 +58,7 @@ def candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
         problem.extents[Role.COLUMN] == problem.extents[Role.ROW]
         and problem.tensor_bytes[RHS] > problem.tensor_bytes[LHS]
     ):
-        problem, names = _swapped(problem), ("rhs", "lhs")
+        problem, names = problem.swapped(), ("rhs", "lhs")
 
     if gemm.suits_cublas(problem):
         layout = gemm.best_layout(problem, target)
@@ -64,18 +72,6 @@ def candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
     for tiling in tilings(problem, target):
         seconds = tiled_seconds(problem, tiling, target)
         yield Candidate(seconds, partial(_tiled_plan, problem, tiling, target, names))
-
-
-def _swapped(problem: Contraction) -> Contraction:
-    def swap(values: Sequence) -> tuple:
-        return (values[RHS], values[LHS], *values[OUT:])
-
-    arithmetic = problem.arithmetic
-    return Contraction(
-        merge_axes(Axis(extent, swap(strides)) for extent, strides in problem.axes),
-        swap(problem.sizes),
-        replace(arithmetic, dtypes=swap(arithmetic.dtypes), conjugate=swap(arithmetic.conjugate)),
-    )
 
 
 def _result(problem: Contraction) -> tuple[Buffer]:

@@ -1,11 +1,14 @@
 """Planning the contractions that need no tiles: small ones, and empty sums."""
 
+import struct
 from dataclasses import dataclass
 
-from tenferro_jax._plan.problem import LHS, OUT, RHS, Contraction, ContractionKernel, Role
+from tenferro_jax._plan.problem import LHS, OUT, RHS, Axis, Contraction, ContractionKernel, Role
 from tenferro_jax._plan.target import Target
+from tenferro_jax._plan.tiles import ceil_div
 
 THREADS = 256
+PACKED_AXIS = struct.Struct("<Q5I4x")  # DirectAxis in direct_axis.cuh
 
 # Beyond these a specialised kernel is faster by enough to be worth compiling.
 _MOST_PRODUCTS = 1 << 21
@@ -56,3 +59,12 @@ def direct_kernel(problem: Contraction, target: Target) -> Direct:
     while lanes < THREADS and 4 * lanes < terms and outputs * lanes < enough_threads:
         lanes *= 2
     return Direct(problem, lanes)
+
+
+def packed_axis(axis: Axis) -> bytes:
+    """index // extent equals (index * reciprocal) >> (32 + shift) for every index below 2^31."""
+    lhs, rhs, out = axis.strides
+    shift = (axis.extent - 1).bit_length() - 1
+    return PACKED_AXIS.pack(
+        out, lhs, rhs, axis.extent, ceil_div(1 << 32 + shift, axis.extent), shift
+    )

@@ -13,6 +13,7 @@ from tenferro_jax._plan.problem import (
     OUT,
     RHS,
     ROLES_IN,
+    Arithmetic,
     Axis,
     Contraction,
     ContractionKernel,
@@ -148,9 +149,8 @@ def best_layout(problem: Contraction, target: Target) -> GemmLayout:
     return min(layouts, key=lambda layout: _permuting_seconds(problem, layout, target))
 
 
-def _peak_flops(problem: Contraction, target: Target) -> float:
-    """What a large GEMM of this problem's type reaches."""
-    arithmetic = problem.arithmetic
+def peak_flops(arithmetic: Arithmetic, target: Target) -> float:
+    """What a large GEMM of this type reaches."""
     if arithmetic.real_dtype.itemsize == 8:
         rate = max(target.fp64_rate, target.fp64_tensor_rate) * _SHARE_OF_PEAK
     else:
@@ -159,7 +159,7 @@ def _peak_flops(problem: Contraction, target: Target) -> float:
 
 
 def is_memory_bound(problem: Contraction, target: Target) -> bool:
-    return problem.bytes / target.bandwidth > problem.flops / _peak_flops(problem, target)
+    return problem.bytes / target.bandwidth > problem.flops / peak_flops(problem.arithmetic, target)
 
 
 def gemm_seconds(problem: Contraction, layout: GemmLayout, target: Target) -> float:
@@ -168,7 +168,7 @@ def gemm_seconds(problem: Contraction, layout: GemmLayout, target: Target) -> fl
     padding = round_up(m, 64) / m * round_up(n, 32) / n * (round_up(k, 16) + 24) / k
     if any(side * problem.itemsize(OUT) % 16 for side in (m, n, k)):
         padding *= _UNALIGNED_SLOWDOWN if problem.arithmetic.dtypes[OUT].kind == "f" else 1
-    arithmetic = problem.flops * padding / _peak_flops(problem, target)
+    arithmetic = problem.flops * padding / peak_flops(problem.arithmetic, target)
     memory = problem.bytes / (0.85 * target.bandwidth)
     return (
         2 * LAUNCH_SECONDS + max(arithmetic, memory) + _permuting_seconds(problem, layout, target)

@@ -5,7 +5,7 @@ compare equal and share a kernel.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from math import prod
@@ -146,6 +146,19 @@ class Contraction:
     @property
     def flops(self) -> int:
         return 2 * prod(self.arithmetic.parts) * prod(self.extents.values())
+
+    def swapped(self) -> "Contraction":
+        """With lhs and rhs changing places."""
+
+        def swap(values: Sequence) -> tuple:
+            return (values[RHS], values[LHS], *values[OUT:])
+
+        dtypes, conjugate = swap(self.arithmetic.dtypes), swap(self.arithmetic.conjugate)
+        return Contraction(
+            merge_axes(Axis(extent, swap(strides)) for extent, strides in self.axes),
+            swap(self.sizes),
+            replace(self.arithmetic, dtypes=dtypes, conjugate=conjugate),
+        )
 
 
 @dataclass(frozen=True)

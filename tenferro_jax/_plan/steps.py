@@ -50,6 +50,7 @@ class Step:
     reads: tuple[str | None, ...]  # in the kernel's order; None is a null pointer
     writes: tuple[Buffer, ...]  # scratch too
     overwrites: str | None = None  # the buffer whose memory and contents writes[0] takes over
+    produces: str = ""  # for `explain`: the tensor that it works towards, if not the op's result
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,7 @@ class Plan:
         """The bytes that a step adds to the op's operands and results."""
         fresh = step.writes[step.overwrites is not None :]
         return sum(buffer.bytes for buffer in fresh if buffer.name not in self.results)
+
+
+def short_type(dtype: np.dtype, shape: tuple[int, ...]) -> str:
+    return f"{dtype}[{','.join(map(str, shape)) if len(shape) <= 8 else f'{len(shape)} axes'}]"

@@ -94,12 +94,15 @@ def _launch(launch, buffers):
     launcher = _launcher()
     entry = f'extern "C" void entry(void** parameters) {{ shim_call({launch.name}, parameters); }}'
     kernel = ctypes.CDLL(_build(f'#include "hardware.cuh"\n{launch.source}{entry}')).entry
-    values = [ctypes.c_void_p(buffer and buffer.address) for buffer in buffers]
-    values += [ctypes.create_string_buffer(constant) for constant in launch.constants]
+    # As in the handler, the addresses lie side by side, so the last parameter may be an array.
+    addresses = np.array([buffer.address if buffer else 0 for buffer in buffers], np.uintp)
+    constants = [ctypes.create_string_buffer(constant) for constant in launch.constants]
+    values = [addresses[i:].ctypes.data for i in range(len(buffers))]
+    values += map(ctypes.addressof, constants)
     ends = [end for b in buffers if b for end in (b.address, b.address + b.array.nbytes)]
     failure = launcher(
         kernel,
-        (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values)),
+        (ctypes.c_void_p * len(values))(*values),
         (ctypes.c_void_p * len(ends))(*ends),
         len(ends) // 2,
         *launch.grid[:2],

@@ -20,6 +20,7 @@ void __syncthreads();
 bool __syncthreads_or(bool vote);
 void shim_copy_async(void* shared, const void* global, unsigned bytes, bool valid);
 void shim_commit_copies();
+void shim_fail(const char* why);
 void shim_wait_for_copies(unsigned pending);
 void shim_mma(double* c[4], double a0, double a1, double b);
 }
@@ -41,6 +42,14 @@ inline char* shared_memory() { return shim_shared_memory; }
 template <class T>
 void copy_async(T* shared, const T* global, bool valid) {
   shim_copy_async(shared, global, sizeof(T), valid);
+}
+
+inline void prefetch(const void*) {}
+inline void announce(unsigned* counter) { ++*counter; }
+
+// Blocks run one after another, so a count that is not there yet never comes.
+inline void wait_until(const unsigned* counter, unsigned count) {
+  if (*counter != count) shim_fail("a block waits for a count that is never reached");
 }
 
 inline void commit_copies() { shim_commit_copies(); }

@@ -148,6 +148,8 @@ void shim_copy_async(void* shared, const void* global, unsigned bytes, bool vali
   }
 }
 
+void shim_fail(const char* why) { failure = why; }
+
 void shim_commit_copies() { self().copy_groups.emplace_back(); }
 
 void shim_wait_for_copies(unsigned pending) {

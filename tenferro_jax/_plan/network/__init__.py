@@ -1,0 +1,37 @@
+"""Planning a network as a whole.
+
+While tracing, a path becomes a `tree`, its `stems` are fused, its intermediates get their axis
+`orders`, and the outcome is a `program`. At lowering, the program gets its `schedule`, in which
+small steps share `launches`.
+"""
+
+from tenferro_jax._plan.network.orders import axis_orders
+from tenferro_jax._plan.network.program import Builder, Network, Value
+from tenferro_jax._plan.network.stems import with_fused_stems
+from tenferro_jax._plan.network.tree import Tree
+from tenferro_jax._plan.target import Target
+
+
+def program_of(tree: Tree, allow_tf32: bool, target: Target) -> Builder:
+    """Its operands are the tree's leaves, and its last value is the result."""
+    tree = with_fused_stems(tree, allow_tf32, target)
+    leaves = tuple(map(Value, tree.inputs, tree.dtypes))
+    builder = Builder(Network(tuple(tree.extents), leaves, (), allow_tf32))
+    orders = axis_orders(tree, allow_tf32, target)
+    numbers = {leaf: leaf for leaf in range(len(leaves))}
+
+    def factor(node: int, other: int) -> int:
+        """Sums first over what only a leaf has, if each term would be multiplied often."""
+        labels, legs = dict.fromkeys(orders[node]), tree.legs[node]
+        terms = tree.size(label for label in labels if label not in legs)
+        if min(terms, tree.sides(legs, tree.legs[other]).columns) <= 1:
+            return numbers[node]
+        dtype = tree.joined_dtype(tree.dtypes[node])
+        kept = tuple(label for label in labels if label in legs)
+        return builder.add(Value(kept, dtype, (builder.times_one(node, dtype),)))
+
+    for node in tree.steps():
+        a, b = tree.children[node]
+        products = ((factor(a, b), factor(b, a)),)
+        numbers[node] = builder.add(Value(orders[node], tree.dtypes[node], products))
+    return builder

@@ -1,0 +1,114 @@
+"""Choosing the axis order of each intermediate, which nothing outside the network sees.
+
+What one step writes well, the next may read badly. So each large intermediate has a few possible
+orders, and a beam search keeps those with the least estimated time for all the steps so far.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tenferro_jax._plan.contract import estimated_seconds
+from tenferro_jax._plan.network.tree import Labels, Tree
+from tenferro_jax._plan.problem import Arithmetic, contraction_of
+from tenferro_jax._plan.target import Target
+
+_BEAM = 2
+_LEAST_SEARCHED = 1 << 18  # elements; the order of a smaller tensor makes little difference
+_MATRIX_SIDE = 64  # from here on a step is likely to go to cuBLAS
+
+
+class _Choice(NamedTuple):
+    seconds: float  # for the large steps of the whole subtree
+    order: Labels
+    operands: "tuple[_Choice, ...]" = ()
+
+
+def axis_orders(tree: Tree, allow_tf32: bool, target: Target) -> dict[int, Labels]:
+    """Every node's labels, outermost first."""
+    search = _Search(tree, allow_tf32, target)
+    beams = {leaf: [_Choice(0, labels)] for leaf, labels in enumerate(tree.inputs)}
+    for node, (large, small) in tree.children.items():
+        beams[node] = search.beam(node, beams.pop(large), beams.pop(small))
+
+    orders, stack = {}, [(tree.root, beams[tree.root][0])]
+    while stack:
+        node, choice = stack.pop()
+        orders[node] = choice.order
+        stack += zip(tree.children.get(node, ()), choice.operands, strict=True)
+    return orders
+
+
+class _Search:
+    def __init__(self, tree: Tree, allow_tf32: bool, target: Target) -> None:
+        self._tree, self._allow_tf32, self._target = tree, allow_tf32, target
+        self._siblings = {a: b for pair in tree.children.values() for a, b in (pair, pair[::-1])}
+        self._parents = {child: node for node, pair in tree.children.items() for child in pair}
+        # The node at which each label is summed; the result's own are later than any, in order.
+        self._last_use = {
+            x: node for node, pair in tree.children.items() for x in tree.legs[pair[0]]
+        }
+        self._last_use |= {x: len(tree.legs) + i for i, x in enumerate(tree.output)}
+
+    def beam(self, node: int, larges: list[_Choice], smalls: list[_Choice]) -> list[_Choice]:
+        tree = self._tree
+        involved = (node, *tree.children[node])
+        if max(tree.sizes[x] for x in involved) < _LEAST_SEARCHED or 0 in tree.extents:
+            order = next(self._orders(node, larges[0].order, smalls[0].order))
+            return [_Choice(larges[0].seconds + smalls[0].seconds, order, (larges[0], smalls[0]))]
+
+        best: dict[Labels, _Choice] = {}
+        for large, small in ((large, small) for large in larges for small in smalls):
+            for order in dict.fromkeys(self._orders(node, large.order, small.order)):
+                operands = large, self._suited(tree.children[node][1], small, large.order, order)
+                seconds = large.seconds + small.seconds + self._seconds(node, operands, order)
+                if order not in best or seconds < best[order].seconds:
+                    best[order] = _Choice(seconds, order, operands)
+        return sorted(best.values(), key=lambda choice: choice.seconds)[:_BEAM]
+
+    def _orders(self, node: int, large: Labels, small: Labels) -> Iterator[Labels]:
+        tree = self._tree
+        if node == tree.root:
+            yield tree.output
+            return
+        # A tile that is contiguous in the larger operand is contiguous in the result too.
+        kept = [label for label in dict.fromkeys(large + small) if label in tree.legs[node]]
+        sides = tree.sides(*(tree.legs[child] for child in tree.children[node]))
+        is_matrix_product = min(sides.columns, sides.depth) >= _MATRIX_SIDE
+        if is_matrix_product:
+            kept.sort(key=lambda label: not (label in large and label in small))
+        yield tuple(kept)
+        if tree.sizes[node] < _LEAST_SEARCHED:
+            return
+        if is_matrix_product:  # cuBLAS writes the transposed product just as well
+            yield tuple(sorted(kept, key=lambda x: (x not in small, x not in large)))
+        yield self._for_reader(node)
+
+    def _for_reader(self, node: int) -> Labels:
+        """A batch of matrices for the next step. What lasts longest stays innermost throughout."""
+        legs = self._tree.legs
+        other, next_result = legs[self._siblings[node]], legs[self._parents[node]]
+
+        def place(label: int) -> tuple[bool, bool, int, int]:
+            return label not in other, label not in next_result, self._last_use[label], label
+
+        return tuple(sorted(legs[node], key=place))
+
+    def _suited(self, node: int, choice: _Choice, other: Labels, result: Labels) -> _Choice:
+        """A small intermediate takes the order of the large tensors that it meets."""
+        tree = self._tree
+        if node not in tree.children or tree.sizes[node] >= _LEAST_SEARCHED:
+            return choice
+        order = [label for label in dict.fromkeys(result + other) if label in choice.order]
+        order.sort(key=lambda label: not (label in other and label in result))
+        return choice._replace(order=tuple(order))
+
+    def _seconds(self, node: int, operands: tuple[_Choice, ...], order: Labels) -> float:
+        tree = self._tree
+        lhs, rhs, out = (
+            (labels, [tree.extents[label] for label in labels])
+            for labels in (operands[0].order, operands[1].order, order)
+        )
+        large, small = tree.children[node]
+        dtypes = tree.dtypes[large], tree.dtypes[small], tree.dtypes[node]
+        arithmetic = Arithmetic(dtypes, allow_tf32=self._allow_tf32)
+        return estimated_seconds(contraction_of(lhs, rhs, out, arithmetic), self._target)

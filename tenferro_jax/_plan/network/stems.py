@@ -1,0 +1,200 @@
+"""Applying several small factors to a large tensor in one pass.
+
+A stem is a run of steps in which one large tensor absorbs small ones, as a state does gates. Path
+finders count flops, but such steps wait for memory. So we multiply neighbouring factors together
+first, (X a) b = X (a b), for as long as the added flops cost less than the saved traffic.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, reduce
+from math import inf, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tenferro_jax._plan.contract import estimated_seconds
+from tenferro_jax._plan.gemm import peak_flops
+from tenferro_jax._plan.network.tree import Legs, Sides, Tree
+from tenferro_jax._plan.problem import Arithmetic, contraction_of
+from tenferro_jax._plan.steps import LAUNCH_SECONDS
+from tenferro_jax._plan.target import Target
+from tenferro_jax._plan.tiles import ceil_div
+
+_LEAST_STEM = 1 << 15  # elements; below it a step's time is all latency
+_STEM_PER_FACTOR = 16  # a product of factors stays this much smaller than the stem
+_LARGEST_FACTOR = 1 << 17
+_LONGEST_RUN = 24
+_WINDOW = 64  # how far ahead to look for a factor that can be absorbed early
+_JOINING_SECONDS = 0.3e-6  # for two factors, in a launch that many such steps share
+_SHARE_OF_PEAK = 0.7
+_TYPICAL_RUN = 256  # elements that lie inside the summed axes
+
+
+class _Part(NamedTuple):
+    """A tensor that the tree need not hold."""
+
+    legs: Legs
+    size: int
+    dtype: np.dtype
+
+
+def with_fused_stems(tree: Tree, allow_tf32: bool, target: Target) -> Tree:
+    """No tensor of the new tree is larger than the old tree's largest."""
+    if max(tree.sizes) < _LEAST_STEM or 0 in tree.extents:
+        return tree
+    fused = tree.unjoined()
+    planner = _Planner(fused, allow_tf32, target)
+    renamed = {leaf: leaf for leaf in range(len(tree.inputs))}
+    for top, node, factors in _stems(tree):
+        for run in planner.best_runs(node, [renamed[factor] for factor in factors]):
+            node = fused.join(node, reduce(fused.join, run))
+        renamed[top] = node
+    return fused
+
+
+def _stems(tree: Tree) -> Iterator[tuple[int, int, list[int]]]:
+    """Each stem's last node, its leaf and its factors. A factor's own stem comes earlier."""
+    continued = {larger for larger, _ in tree.children.values()}
+    for top in tree.children:
+        if top not in continued:
+            node, factors = top, []
+            while node in tree.children:
+                node, factor = tree.children[node]
+                factors.append(factor)
+            yield top, node, factors[::-1]
+
+
+class _Planner:
+    def __init__(self, tree: Tree, allow_tf32: bool, target: Target) -> None:
+        self._tree, self._allow_tf32, self._target = tree, allow_tf32, target
+
+    def best_runs(self, leaf: int, factors: list[int]) -> list[list[int]]:
+        """The factors, divided into the runs that each take one pass."""
+        start = self._part(leaf)
+        if max(stem.size for stem in self._stem(start, factors)) < _LEAST_STEM:
+            return [[factor] for factor in factors]
+        orders = dict.fromkeys((tuple(factors), tuple(self._gathered(start, factors))))
+        return min((self._cut(start, order) for order in orders), key=lambda cut: cut[0])[1]
+
+    def _part(self, node: int) -> _Part:
+        return _Part(self._tree.legs[node], self._tree.sizes[node], self._tree.dtypes[node])
+
+    def _size_with(self, part: _Part, factor: int) -> int:
+        return self._tree.joined_size(part.legs, part.size, self._tree.legs[factor])
+
+    def _with(self, part: _Part, factor: int) -> _Part:
+        tree = self._tree
+        return _Part(
+            tree.joined(part.legs, tree.legs[factor]),
+            self._size_with(part, factor),
+            tree.joined_dtype(part.dtype, tree.dtypes[factor]),
+        )
+
+    def _stem(self, start: _Part, factors: Sequence[int]) -> list[_Part]:
+        stem = [start]
+        for factor in factors:
+            stem.append(self._with(stem[-1], factor))
+        return stem
+
+    def _pass(self, stem: _Part, factor: _Part) -> tuple[Sides, Arithmetic, Target]:
+        dtypes = stem.dtype, factor.dtype, self._tree.joined_dtype(stem.dtype, factor.dtype)
+        arithmetic = Arithmetic(dtypes, allow_tf32=self._allow_tf32)
+        return self._tree.sides(stem.legs, factor.legs), arithmetic, self._target
+
+    def _gathered(self, stem: _Part, factors: Sequence[int]) -> Iterator[int]:
+        """An order in which factors that share labels are neighbours.
+
+        A factor moves forward only if it does not enlarge the stem there. Since the size of a cut
+        is submodular, it then enlarges nothing that it has overtaken either.
+        """
+        waiting = list(factors)
+        while waiting:
+            run, ahead = waiting[:1], waiting[1 : 1 + _WINDOW]
+            product, after = self._part(run[0]), self._with(stem, run[0])
+            best = _rough_seconds(*self._pass(stem, product)), 1, after
+            while stem.size >= _LEAST_STEM and len(run) < _LONGEST_RUN:
+                ready = [x for x in ahead if self._size_with(after, x) <= after.size]
+                sizes = [self._size_with(product, x) for x in ready]
+                if not ready or min(sizes) > _largest_factor(stem):
+                    break
+                run.append(ready[sizes.index(min(sizes))])
+                ahead.remove(run[-1])
+                product, after = self._with(product, run[-1]), self._with(after, run[-1])
+                each = _rough_seconds(*self._pass(stem, product)) / len(run)
+                if each < best[0]:
+                    best = each, len(run), after
+            _, length, stem = best
+            for factor in run[:length]:
+                waiting.remove(factor)
+                yield factor
+
+    def _cut(self, start: _Part, factors: Sequence[int]) -> tuple[float, list[list[int]]]:
+        """The fastest division of factors that keep their order, and its time."""
+        stem = self._stem(start, factors)
+        # The passes that end at each place: where they begin, and their product of factors.
+        ending: list[list[tuple[int, _Part]]] = [[] for _ in stem]
+        for first, factor in enumerate(factors):
+            product = self._part(factor)
+            ending[first + 1].append((first, product))
+            for last in range(first + 1, min(len(factors), first + _LONGEST_RUN)):
+                product = self._with(product, factors[last])
+                if product.size > _LARGEST_FACTOR:
+                    break
+                if product.size <= _largest_factor(stem[last]):
+                    ending[last + 1].append((first, product))
+
+        seconds, begins = [0.0] + [inf] * len(factors), [0] * len(stem)
+        for end, passes in enumerate(ending):
+            bounded = []
+            for first, product in passes:
+                before = seconds[first] + (end - first - 1) * _JOINING_SECONDS
+                step = self._pass(stem[first], product)
+                bounded.append((before + _least_seconds(*step), -first, before, step))
+            for least, negated, before, step in sorted(bounded, key=lambda option: option[:2]):
+                if least >= seconds[end]:  # spares most of the estimates, which take milliseconds
+                    break
+                if (total := before + _seconds(*step)) < seconds[end]:
+                    seconds[end], begins[end] = total, -negated
+
+        runs, end = [], len(factors)
+        while end:
+            runs.append(list(factors[begins[end] : end]))
+            end = begins[end]
+        return seconds[-1], runs[::-1]
+
+
+def _largest_factor(stem: _Part) -> int:
+    return min(_LARGEST_FACTOR, stem.size // _STEM_PER_FACTOR) if stem.size >= _LEAST_STEM else 0
+
+
+def _roofs(sides: Sides, arithmetic: Arithmetic, target: Target) -> tuple[float, float]:
+    """Seconds for the bytes, and for the flops."""
+    batch, rows, columns, depth = sides
+    lhs, rhs, out = (dtype.itemsize for dtype in arithmetic.dtypes)
+    moved = batch * (rows * depth * lhs + depth * columns * rhs + rows * columns * out)
+    flops = 2 * prod(arithmetic.parts) * prod(sides)
+    return moved / target.bandwidth, flops / peak_flops(arithmetic, target)
+
+
+def _least_seconds(sides: Sides, arithmetic: Arithmetic, target: Target) -> float:
+    return LAUNCH_SECONDS + max(_roofs(sides, arithmetic, target))
+
+
+def _rough_seconds(sides: Sides, arithmetic: Arithmetic, target: Target) -> float:
+    memory, compute = _roofs(sides, arithmetic, target)
+    return LAUNCH_SECONDS + (memory**3 + (compute / _SHARE_OF_PEAK) ** 3) ** (1 / 3)
+
+
+@lru_cache(maxsize=4096)
+def _seconds(sides: Sides, arithmetic: Arithmetic, target: Target) -> float:
+    """The planner's estimate. Axis orders are not known yet, so it is for a typical one."""
+    batch, rows, columns, depth = sides
+    inner = min(rows, _TYPICAL_RUN)
+    outer = ceil_div(rows, inner)
+    problem = contraction_of(
+        ("bokm", (batch, outer, depth, inner)),
+        ("bnk", (batch, columns, depth)),
+        ("bonm", (batch, outer, columns, inner)),
+        arithmetic,
+    )
+    return estimated_seconds(problem, target)

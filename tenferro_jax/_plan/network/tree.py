@@ -1,0 +1,120 @@
+"""A contraction tree: which tensors meet, whatever the order of their axes or of the steps."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+Labels = tuple[int, ...]
+# A subtree's open labels, each with the number of its leaves that have it.
+Legs = dict[int, int]
+
+
+class Sides(NamedTuple):
+    """A step as a batch of matrix products. The rows are the first operand's."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+
+class Tree:
+    """Nodes are numbered with the leaves first, and each after its children."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Labels],
+        dtypes: Sequence[np.dtype],
+        output: Labels,
+        extents: Sequence[int],
+        dtype: np.dtype,
+    ) -> None:
+        self.inputs, self.output, self.extents, self.dtype = inputs, output, extents, dtype
+        self._ends = Counter(label for labels in (*inputs, output) for label in set(labels))
+        self.legs: list[Legs] = [{x: 1 for x in term if self._ends[x] > 1} for term in inputs]
+        self.sizes = [self.size(legs) for legs in self.legs]
+        self.dtypes = list(dtypes)
+        self.children: dict[int, tuple[int, int]] = {}  # the larger one first
+
+    def unjoined(self) -> "Tree":
+        """The same leaves."""
+        dtypes = self.dtypes[: len(self.inputs)]
+        return Tree(self.inputs, dtypes, self.output, self.extents, self.dtype)
+
+    @property
+    def root(self) -> int:
+        return len(self.legs) - 1
+
+    def size(self, labels: Iterable[int]) -> int:
+        return prod(self.extents[label] for label in labels)
+
+    def joined(self, a: Legs, b: Legs) -> Legs:
+        legs = dict(a)
+        for label, count in b.items():
+            legs[label] = legs.get(label, 0) + count
+            if legs[label] == self._ends[label]:
+                del legs[label]
+        return legs
+
+    def joined_size(self, a: Legs, size_of_a: int, b: Legs) -> int:
+        """In time proportional to the rank of `b`. No extent may be zero."""
+        size = size_of_a
+        for label, count in b.items():
+            if label not in a:
+                size *= self.extents[label]
+            elif a[label] + count == self._ends[label]:
+                size //= self.extents[label]
+        return size
+
+    def sides(self, a: Legs, b: Legs) -> Sides:
+        shared = [label for label in b if label in a]
+        summed = [label for label in shared if a[label] + b[label] == self._ends[label]]
+        return Sides(
+            self.size(set(shared).difference(summed)),
+            self.size(label for label in a if label not in b),
+            self.size(label for label in b if label not in a),
+            self.size(summed),
+        )
+
+    def joined_dtype(self, *dtypes: np.dtype) -> np.dtype:
+        """An intermediate has the result's precision, but is real for as long as it can be."""
+        is_complex = any(dtype.kind == "c" for dtype in dtypes)
+        return self.dtype if is_complex else self.dtype.type().real.dtype
+
+    def join(self, a: int, b: int) -> int:
+        self.legs.append(self.joined(self.legs[a], self.legs[b]))
+        self.sizes.append(self.size(self.legs[-1]))
+        self.dtypes.append(self.joined_dtype(self.dtypes[a], self.dtypes[b]))
+        self.children[self.root] = (a, b) if self.sizes[a] >= self.sizes[b] else (b, a)
+        return self.root
+
+    def follow(self, path: Iterable[Sequence[int]]) -> None:
+        """Each step takes the tensors at its positions off a list, and appends their product."""
+        nodes = list(range(len(self.inputs)))
+        for positions in path:
+            node, *others = (nodes[position] for position in positions)
+            for position in sorted(positions, reverse=True):
+                del nodes[position]
+            for other in others:
+                node = self.join(node, other)
+            nodes.append(node)
+
+    def steps(self) -> list[int]:
+        """The inner nodes, in the depth-first order that keeps the fewest elements alive."""
+        peaks, kept = [0] * len(self.legs), [0] * len(self.legs)
+        in_turn: dict[int, list[int]] = {}
+        for node, children in self.children.items():
+            first, second = in_turn[node] = sorted(children, key=lambda x: kept[x] - peaks[x])
+            kept[node] = self.sizes[node]
+            peaks[node] = max(
+                peaks[first], kept[first] + peaks[second], kept[first] + kept[second] + kept[node]
+            )
+        backwards, stack = [], [self.root]
+        while stack:
+            if (node := stack.pop()) in in_turn:
+                backwards.append(node)
+                stack += in_turn[node]
+        return backwards[::-1]
