@@ -8,7 +8,9 @@ PINS ?=
 ARGS ?=
 
 BIN := $(VENV)/bin
-NATIVE := $(wildcard ffi/*.h ffi/*.cc)
+native = $(shell find $(1) -name build -prune -o -type f \
+	\( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \) -print)
+NATIVE := $(call native,ffi examples)
 
 .PHONY: demo test lint benchmark sanitize
 
@@ -29,7 +31,7 @@ lint: $(VENV)/linters
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tenferro_jax/_kernels/*.cuh tests/shim/*.c*
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(call native,tenferro_jax tests)
 	$(BIN)/lint-imports
 
 $(BIN)/python:
