@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from tenferro_jax._ops.arguments import as_array, axis_list, flag, promote
 from tenferro_jax._ops.pairwise import contract_pair, tensors_of
 from tenferro_jax._ops.precision import allows_tf32
+from tenferro_jax._ops.sharding import any_sharded
 from tenferro_jax._ops.subscripts import Term, parse_string, resolve
 
 AxisPair = tuple[Sequence[int], Sequence[int]]
@@ -120,8 +121,10 @@ def vdot(a: ArrayLike, b: ArrayLike) -> jax.Array:
     a, b = as_array("vdot", "a", a), as_array("vdot", "b", b)
     if a.size != b.size:
         raise ValueError(f"vdot: b must have {a.size} elements as a does, got shape {b.shape}")
-    operands = {"a": a.reshape(-1), "b": b.reshape(-1)}
-    return _contract("vdot", operands, [("i",), ("i",)], (), None, conj=(True, False))
+    if a.shape != b.shape or not any_sharded([a, b]):  # flattening would move shards
+        a, b = a.reshape(-1), b.reshape(-1)
+    terms = [tuple(range(a.ndim))] * 2
+    return _contract("vdot", {"a": a, "b": b}, terms, (), None, conj=(True, False))
 
 
 def _dot_terms(

@@ -7,7 +7,7 @@ a contraction is again a contraction.
 """
 
 from collections.abc import Hashable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from tenferro_jax._ops.contract_portable import Labels
 from tenferro_jax._ops.fusion_primitive import batch_at_front
 from tenferro_jax._ops.linear import define_batching
 from tenferro_jax._ops.primitive import Op, bind, define, is_zero, result_like, zero_tangent
+from tenferro_jax._ops.sharding import Placement, any_sharded, sum_over_devices
 from tenferro_jax._plan.contract import plan_contraction
 from tenferro_jax._plan.problem import Arithmetic, contraction_of
 from tenferro_jax._plan.steps import Plan
@@ -38,17 +39,33 @@ def bind_contract(
 ) -> jax.Array:
     """`labels` holds those of lhs, rhs and the result; `shape` and `dtype` are the result's."""
     numbers: dict[Hashable, int] = {}
-    return bind(
-        contract_p,
-        lhs,
-        rhs,
-        *scaling,
+    operands = lhs, rhs, *scaling
+    return (_bind_on_shards if any_sharded(operands) else partial(bind, contract_p))(
+        *operands,
         labels=tuple(tuple(numbers.setdefault(x, len(numbers)) for x in term) for term in labels),
         shape=tuple(shape),
         dtype=dtype,
         conj=(conj[0] and lhs.dtype.kind == "c", conj[1] and rhs.dtype.kind == "c"),
         allow_tf32=allow_tf32 and dtype in (np.float32, np.complex64),
     )
+
+
+def _bind_on_shards(
+    *operands: Any, labels: tuple[Labels, ...], shape: tuple[int, ...], **params: Any
+) -> jax.Array:
+    lhs, rhs, out = labels
+    placement = Placement(operands, (lhs, rhs, (), (), out)[: len(operands)], out)
+    contract = partial(
+        bind, contract_p, labels=labels, shape=placement.shard_shape(shape), **params
+    )
+
+    def on_shards(*shards: jax.Array) -> jax.Array:
+        if not placement.summed_axes:
+            return contract(*shards)
+        total = sum_over_devices(contract(*shards[:3]), placement.summed_axes)
+        return portable.accumulate(total, *shards[3:]) if shards[3:] else total
+
+    return placement.run(on_shards)
 
 
 def _result_type(*operands: Any, shape: tuple[int, ...], dtype: np.dtype, **_: Any) -> Any:

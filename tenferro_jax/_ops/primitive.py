@@ -95,15 +95,24 @@ def type_of(operand: Any) -> Any:
     return operand.aval if ad.is_undefined_primal(operand) else jax.typeof(operand)
 
 
+def whole(operand: Any) -> Any:
+    """Gathers an operand that an explicit mesh has sharded."""
+    sharding = jax.typeof(operand).sharding
+    if not any(sharding.spec):
+        return operand
+    return jax.reshard(operand, sharding.update(spec=PartitionSpec()))
+
+
+def varying_alike(operands: Sequence[Any]) -> list[Any]:
+    """The operands, all varying over each axis of a `shard_map` that any of them does."""
+    own = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
+    every = frozenset().union(*own)
+    return [
+        jax.lax.pcast(x, tuple(sorted(every - axes, key=str)), to="varying") if every - axes else x
+        for x, axes in zip(operands, own, strict=True)
+    ]
+
+
 def bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
-    """Binds operands that are whole, and that vary over the same axes of a `shard_map`."""
-    types = [jax.typeof(operand) for operand in operands]
-    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in types))
-    prepared = []
-    for operand, aval in zip(operands, types, strict=True):
-        if any(aval.sharding.spec):  # kernels are specialised to the global shape
-            operand = jax.reshard(operand, aval.sharding.update(spec=PartitionSpec()))
-        if missing := varying - aval.manual_axis_type.varying:
-            operand = jax.lax.pcast(operand, tuple(sorted(missing, key=str)), to="varying")
-        prepared.append(operand)
-    return primitive.bind(*prepared, **params)
+    """Binds whole operands, because kernels are specialised to the global shape."""
+    return primitive.bind(*varying_alike([whole(operand) for operand in operands]), **params)

@@ -1,6 +1,7 @@
 """`transpose` and its primitive."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax.typing import ArrayLike
 
 from tenferro_jax._ops.arguments import axis_list, flag, movable
 from tenferro_jax._ops.primitive import Op, bind, define, result_like
+from tenferro_jax._ops.sharding import Placement, any_sharded
 from tenferro_jax._plan.permute import plan_permutation
 from tenferro_jax._plan.problem import Permutation, axes_of
 from tenferro_jax._plan.steps import Plan
@@ -25,7 +27,12 @@ def transpose(x: ArrayLike, axes: Sequence[int] | None = None, *, conj: bool = F
     if len(order) != x.ndim:
         raise ValueError(f"transpose: axes must name all {x.ndim} axes of x, got {axes}")
     conj = flag("transpose", "conj", conj) and x.dtype.kind == "c"
-    return bind(transpose_p, x, axes=order, conj=conj)
+    return _bind_transpose(x, order, conj)
+
+
+def _bind_transpose(x: jax.Array, axes: tuple[int, ...], conj: bool) -> jax.Array:
+    permute = partial(bind, transpose_p, axes=axes, conj=conj)
+    return Placement([x], [range(x.ndim)], axes).run(permute) if any_sharded([x]) else permute(x)
 
 
 def _result_type(x: Any, *, axes: tuple[int, ...], conj: bool) -> Any:
@@ -55,7 +62,7 @@ def _batching_rule(
     (x,), (dim,) = operands, dims
     if dim is not None:
         axes = (dim, *(axis + (axis >= dim) for axis in axes))
-    return bind(transpose_p, x, axes=axes, conj=conj), None if dim is None else 0
+    return _bind_transpose(x, axes, conj), None if dim is None else 0
 
 
 transpose_p = define(Op("tenferro_transpose", ("source",), _result_type, _portable, _plan))

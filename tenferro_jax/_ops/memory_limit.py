@@ -1,0 +1,217 @@
+"""Choosing, with cotengra, how to cut a network into slices that fit a limit and fill a mesh.
+
+cotengra removes an index whole. It is given each prime factor of an extent as an index of its
+own, so that a long axis is cut into a few thick slabs and not into thousands of thin ones.
+The choice is the same in every process, as all the hosts of a mesh must run one program.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import inf, isqrt, prod
+from numbers import Real
+from typing import Any
+
+from tenferro_jax._ops.paths import Path
+from tenferro_jax._ops.subscripts import Equation
+
+_MOST_SLICES = 1 << 30  # the loop counts in 32 bits
+_PADDING = 256  # bytes to which XLA rounds up a buffer
+_SUBTREES_PER_CUT = 64  # that cotengra reorders; more take longer than they save
+_NOTABLE_OVERHEAD = 100
+
+
+@dataclass(frozen=True)
+class Slices:
+    whole: Equation
+    counts: tuple[int, ...]  # for each label, the slabs that it is cut into
+    path: Path
+
+    @property
+    def count(self) -> int:
+        return prod(self.counts)
+
+    @property
+    def equation(self) -> Equation:
+        """Of one slice."""
+        extents = (extent // n for extent, n in zip(self.whole.extents, self.counts, strict=True))
+        return replace(self.whole, extents=tuple(extents))
+
+
+def byte_limit(op: str, name: str, value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{op}: {name} must be a number of bytes, such as 2**30; got {value!r}")
+    if not float(value) >= 0:
+        raise ValueError(f"{op}: {name} must be a number of bytes from 0 up, got {value}")
+    return value
+
+
+def cut(
+    equation: Equation, path: Path, optimize: Any, itemsize: int, limit: Any, devices: int
+) -> Slices:
+    """The path is reordered to suit the slices only if the user left its choice to us."""
+    limit = inf if limit is None else byte_limit("einsum", "memory_limit", limit)
+    reorders = isinstance(optimize, str) or optimize is True
+    slices, overhead = _cut(equation, path, reorders, itemsize, limit, devices)
+    if overhead > _NOTABLE_OVERHEAD:
+        warnings.warn(
+            f"einsum: the {slices.count:,} slices that fit memory_limit take {overhead:,.0f} times "
+            "the arithmetic of the whole. Raise the limit, or pass a cotengra optimizer.",
+            stacklevel=3,
+        )
+    return slices
+
+
+@lru_cache(maxsize=256)
+def _cut(
+    equation: Equation, path: Path, reorders: bool, itemsize: int, limit: float, devices: int
+) -> tuple[Slices, float]:
+    if 0 in equation.extents:  # then nothing is computed
+        return Slices(equation, (1,) * len(equation.extents), path), 1
+    tree = _Tree(equation, path, itemsize, result_copies=2 if devices > 1 else 1)
+    least = inf
+    while tree.count <= _MOST_SLICES:
+        needed = tree.needed_bytes()
+        least = min(least, needed)
+        if needed <= limit and (tree.count >= devices or not tree.can_be_cut):
+            return tree.slices(), tree.overhead
+        if not tree.can_be_cut:
+            break
+        if needed > limit:
+            tree.shrink_the_largest_tensor(reorders)
+        else:
+            tree.multiply_slices(-(-devices // tree.count))
+    raise ValueError(
+        f"einsum: memory_limit must be at least {least:,} bytes for this network, of which its "
+        f"result takes {tree.result_bytes:,}; got {limit:,.0f}. Raise the limit, keep fewer labels "
+        "in the output, or pass a better path in optimize."
+    )
+
+
+def _prime_factors(number: int) -> Iterator[int]:
+    while number > 1:
+        factor = next((n for n in range(2, isqrt(number) + 1) if number % n == 0), number)
+        number //= factor
+        yield factor
+
+
+def _pairs(path: Path, count: int) -> Iterator[tuple[int, int]]:
+    """A path as pairs of tensors, numbered in the order of their making."""
+    waiting = list(range(count))
+    for step in path:
+        first, *others = (waiting[position] for position in step)
+        waiting = [tensor for position, tensor in enumerate(waiting) if position not in step]
+        for other in others:
+            yield first, other
+            first, count = count, count + 1
+        waiting.append(first)
+
+
+class _Tree:
+    """A cotengra tree over the prime factors of the labels."""
+
+    def __init__(self, equation: Equation, path: Path, itemsize: int, result_copies: int) -> None:
+        try:
+            import cotengra
+        except ImportError as error:
+            raise ImportError(
+                "einsum: memory_limit and mesh need cotengra. Run: pip install cotengra"
+            ) from error
+        self._equation, self._itemsize, self._result_copies = equation, itemsize, result_copies
+        # An index is a position in this list. Sets of integers have one order in every process.
+        self._factors = [(x, n) for x, e in enumerate(equation.extents) for n in _prime_factors(e)]
+        by_label: dict[int, list[int]] = {}
+        for index, (label, _) in enumerate(self._factors):
+            by_label.setdefault(label, []).append(index)
+        *self._inputs, output = (
+            [index for label in dict.fromkeys(term) for index in by_label.get(label, ())]
+            for term in (*equation.inputs, equation.output)
+        )
+        pairs = list(_pairs(path, len(self._inputs)))
+        self._is_lone = not pairs
+        inputs = self._inputs + [[]] * self._is_lone  # a tree needs two leaves
+        sizes = {index: factor for index, (_, factor) in enumerate(self._factors)}
+        self._tree = cotengra.ContractionTree.from_path(
+            inputs, output, sizes, ssa_path=pairs or [(0, 1)]
+        )
+        self._path, self._whole_flops = path, self._tree.total_flops()
+
+    @property
+    def count(self) -> int:
+        return self._tree.nslices
+
+    @property
+    def can_be_cut(self) -> bool:
+        return len(self._tree.sliced_inds) < len(self._factors)
+
+    @property
+    def overhead(self) -> float:
+        return self._tree.total_flops() / self._whole_flops
+
+    @property
+    def result_bytes(self) -> int:
+        return self._bytes(prod(self._equation.shape(self._equation.output)))
+
+    def slices(self) -> Slices:
+        counts = [1] * len(self._equation.extents)
+        for label, factor in map(self._factors.__getitem__, self._tree.sliced_inds):
+            counts[label] *= factor
+        unchanged = self.count == 1 or self._is_lone
+        path = self._path if unchanged else tuple(map(tuple, self._tree.get_path()))
+        return Slices(self._equation, tuple(counts), path)
+
+    def _bytes(self, elements: int) -> int:
+        return -(-elements * self._itemsize // _PADDING) * _PADDING
+
+    def _operand_bytes(self, slices: Slices) -> list[int]:
+        equation = slices.equation
+        return [self._bytes(prod(equation.shape(term))) for term in equation.inputs]
+
+    def needed_bytes(self) -> int:
+        """An upper estimate, for which every step permutes its three tensors into copies."""
+        slices = self.slices()
+        equation, sizes = slices.equation, self._operand_bytes(slices)
+        was_cut = (any(slices.counts[label] > 1 for label in term) for term in equation.inputs)
+        held = sum(size for size, is_copy in zip(sizes, was_cut, strict=True) if is_copy)
+        operands, peak = len(sizes), held + sizes[0]
+        for (lhs, rhs), labels in _steps(equation, slices.path):
+            sizes.append(self._bytes(prod(equation.shape(labels))))
+            held += sizes[-1]
+            peak = max(peak, held + sizes[lhs] + sizes[rhs] + sizes[-1])
+            held -= sum(sizes[tensor] for tensor in (lhs, rhs) if tensor >= operands)
+        return self._result_copies * self.result_bytes + peak
+
+    def shrink_the_largest_tensor(self, reorders: bool) -> None:
+        tree = self._tree
+        uncut = [[x for x in term if x not in tree.sliced_inds] for term in self._inputs]
+        operand = max(uncut, key=self._elements)
+        if tree.max_size() > self._elements(operand):
+            tree.slice_(target_size=tree.max_size() - 1, seed=0)
+        else:  # cotengra looks at intermediates only. The factors of a label cost alike.
+            choices = {self._factors[index]: index for index in operand}.values()
+            tree.remove_ind_(min(choices, key=lambda index: tree.remove_ind(index).total_flops()))
+        if reorders and len(self._inputs) > 2:
+            better = tree.subtree_reconfigure(maxiter=_SUBTREES_PER_CUT, seed=0)
+            self._tree = better if better.max_size() <= tree.max_size() else tree
+
+    def multiply_slices(self, factor: int) -> None:
+        left = self._elements(
+            [x for x in range(len(self._factors)) if x not in self._tree.sliced_inds]
+        )
+        self._tree.slice_(target_slices=min(factor, left), seed=0)
+
+    def _elements(self, indices: list[int]) -> int:
+        return prod(self._factors[index][1] for index in indices)
+
+
+def _steps(equation: Equation, path: Path) -> Iterator[tuple[tuple[int, int], set[int]]]:
+    """Each pair of a path, and the labels of its product."""
+    tensors = [set(term) for term in equation.inputs]
+    users = Counter(label for labels in (*tensors, equation.output) for label in labels)
+    for lhs, rhs in _pairs(path, len(tensors)):
+        users.subtract([*tensors[lhs], *tensors[rhs]])
+        tensors.append({label for label in tensors[lhs] | tensors[rhs] if users[label]})
+        users.update(tensors[-1])
+        yield (lhs, rhs), tensors[-1]

@@ -1,0 +1,61 @@
+"""A network contracted one pair at a time, which lets each step keep its operands' sharding."""
+
+from collections import Counter
+from functools import partial
+from math import prod
+
+import jax
+import numpy as np
+
+from tenferro_jax._ops.arguments import MOST_AXES
+from tenferro_jax._ops.pairwise import Tensor, contract_pair, reduce_to, step_dtype, tensors_of
+from tenferro_jax._ops.paths import Path
+from tenferro_jax._ops.subscripts import Equation
+
+_MATRIX_SIDE = 64  # from here on a step is likely to go to cuBLAS
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+def contract_pair_by_pair(
+    arrays: list[jax.Array], equation: Equation, path: Path, dtype: np.dtype, allow_tf32: bool
+) -> jax.Array:
+    tensors = tensors_of(equation, arrays)
+    if len(tensors) == 1:
+        return reduce_to(equation, tensors[0], equation.output, dtype).array
+
+    users = Counter(label for labels in (*equation.inputs, equation.output) for label in labels)
+    steps_left = len(tensors) - 1
+    for positions in path:
+        lhs, *others = (tensors[position] for position in positions)
+        for position in sorted(positions, reverse=True):
+            del tensors[position]
+        for rhs in others:
+            steps_left -= 1
+            users.subtract(lhs.labels + rhs.labels)
+            out = _intermediate_labels(equation, lhs, rhs, users) if steps_left else equation.output
+            users.update(out)
+            out_dtype = step_dtype(dtype, lhs, rhs) if steps_left else dtype
+            lhs = contract_pair(equation, lhs, rhs, out, out_dtype, allow_tf32=allow_tf32)
+        tensors.append(lhs)
+    return tensors[0].array
+
+
+def _intermediate_labels(
+    equation: Equation, lhs: Tensor, rhs: Tensor, users: Counter[int]
+) -> tuple[int, ...]:
+    """The larger operand's axes in their own order, then the smaller one's.
+
+    A tile that is contiguous in the larger operand is then contiguous in the result too.
+    """
+    small, large = sorted((rhs, lhs), key=lambda tensor: tensor.array.size)
+    kept = [label for label in dict.fromkeys(large.labels + small.labels) if users[label]]
+    if len(kept) > MOST_AXES:
+        raise ValueError(
+            f"einsum: an intermediate may have at most {MOST_AXES} axes, but the path in optimize "
+            f"makes one of {len(kept)}. Use a better optimizer, such as cotengra's."
+        )
+    columns = prod(equation.shape(set(kept).difference(large.labels)))
+    depth = prod(equation.shape(set(large.labels).difference(kept)))
+    if min(columns, depth) >= _MATRIX_SIDE:
+        kept.sort(key=lambda label: not (label in large.labels and label in small.labels))
+    return tuple(kept)

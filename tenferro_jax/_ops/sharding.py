@@ -1,0 +1,77 @@
+"""Labelled operands under an explicit mesh: every device works on its own shards.
+
+A kernel is specialised to the shapes that it is lowered for, so the shards must be visible then.
+That is why this goes through `shard_map`, and not through XLA's partitioner.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+Term = Sequence[Hashable]
+MeshAxes = tuple[Hashable, ...]
+
+
+def is_sharded(aval: Any) -> bool:
+    return any(aval.sharding.spec.partitions)
+
+
+def any_sharded(arrays: Sequence[Any]) -> bool:
+    return any(is_sharded(jax.typeof(array)) for array in arrays)
+
+
+class Placement:
+    """Which mesh axes split each label.
+
+    Where operands disagree the largest has its way, so that only smaller ones move. A label on a
+    diagonal stays whole.
+    """
+
+    def __init__(self, operands: Sequence[Any], terms: Sequence[Term], out: Term) -> None:
+        self._operands, self._terms, self._out = operands, terms, out
+        avals = [jax.typeof(operand) for operand in operands]
+        self._mesh = next(aval.sharding.mesh for aval in avals if is_sharded(aval))
+        diagonal = {x for term in (*terms, out) for x in term if list(term).count(x) > 1}
+        self._axes: dict[Hashable, MeshAxes] = {}
+        for aval, term in sorted(zip(avals, terms, strict=True), key=lambda pair: -pair[0].size):
+            for label, entry in zip(term, aval.sharding.spec.partitions, strict=False):
+                axes = entry if isinstance(entry, tuple) else (entry,)
+                is_free = all(axis not in taken for axis in axes for taken in self._axes.values())
+                if entry and is_free and label not in diagonal:
+                    self._axes.setdefault(label, axes)
+
+    @property
+    def summed_axes(self) -> MeshAxes:
+        """The mesh axes along which devices hold parts of one sum."""
+        return tuple(
+            a for label, axes in self._axes.items() if label not in self._out for a in axes
+        )
+
+    def shard_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Of the result."""
+        return NamedSharding(self._mesh, self._spec(self._out)).shard_shape(tuple(shape))
+
+    def run(self, on_shards: Callable[..., jax.Array]) -> jax.Array:
+        specs = tuple(map(self._spec, self._terms))
+        mapped = jax.shard_map(
+            on_shards,
+            mesh=self._mesh,
+            in_specs=specs,
+            out_specs=self._spec(self._out),
+            axis_names=frozenset(self._mesh.axis_names) - frozenset(self._mesh.manual_axes),
+        )
+
+        def placed(*operands: jax.Array) -> jax.Array:
+            with jax.sharding.use_abstract_mesh(self._mesh):
+                return mapped(*map(jax.reshard, operands, specs))
+
+        return jax.jit(placed, inline=True)(*self._operands)
+
+    def _spec(self, term: Term) -> PartitionSpec:
+        return PartitionSpec(*(self._axes.get(label) for label in term))
+
+
+def sum_over_devices(x: jax.Array, axes: MeshAxes) -> jax.Array:
+    return jax.lax.psum(x, axes).astype(x.dtype)  # psum counts booleans
