@@ -1,6 +1,7 @@
 """Tensor ops for JAX on shape-specialised CUDA kernels."""
 
 from tenferro_jax import cuda
+from tenferro_jax._interop import accelerate, autoray_backend
 from tenferro_jax._ops.capabilities import capabilities
 from tenferro_jax._ops.contract import contract, dot_general, matmul, tensordot, vdot
 from tenferro_jax._ops.einsum import einsum
@@ -62,7 +63,9 @@ __version__ = "0.1.0"
 __all__ = [
     "View",
     "abs",
+    "accelerate",
     "add",
+    "autoray_backend",
     "broadcast_in_dim",
     "broadcast_multiply",
     "capabilities",

@@ -3,7 +3,7 @@ import tempfile
 
 # These must be set before JAX starts. Several workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 _cache = tempfile.TemporaryDirectory(prefix="tenferro-cache-")
 os.environ.setdefault("TENFERRO_CACHE_DIR", _cache.name)
 

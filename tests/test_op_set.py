@@ -53,6 +53,8 @@ def gradient(fn):
 def test_every_public_op_has_a_sample_call():
     assert set(tj.__all__) - set(SAMPLE_CALLS) == {
         "View",
+        "accelerate",
+        "autoray_backend",
         "capabilities",
         "cuda",
         "explain",

@@ -1,15 +1,19 @@
 """`explain`: the kernels that a function would launch on CUDA."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
 from tenferro_jax._ops.primitive import OPS
+from tenferro_jax._ops.verdicts import Verdict, verdict_on
 from tenferro_jax._plan.steps import short_type
 from tenferro_jax._runtime.device import current_target
+
+_XLAS_OWN = (primitives.dot_general_p, primitives.transpose_p)
 
 
 @dataclass(frozen=True)
@@ -23,20 +27,38 @@ class KernelReport:
 
 
 @dataclass(frozen=True)
+class Decision:
+    """What `accelerate` did with `count` equations that look alike."""
+
+    op: str
+    result: str
+    rewritten: bool
+    reason: str
+    count: int
+
+
+@dataclass(frozen=True)
 class Explanation:
     arch: str
     kernels: tuple[KernelReport, ...]
+    decisions: tuple[Decision, ...] = ()
 
     def __str__(self) -> str:
+        return "\n".join([*self._decision_lines(), *self._kernel_lines()])
+
+    def _decision_lines(self) -> list[str]:
+        rows = [("accelerate", "op", "result", "count", "why")]
+        rows += [
+            ("rewritten" if d.rewritten else "left to XLA", d.op, d.result, str(d.count), d.reason)
+            for d in self.decisions
+        ]
+        return [*_table(rows, "<<<><"), ""] if self.decisions else []
+
+    def _kernel_lines(self) -> list[str]:
         rows = [("op", "result", "strategy", "bytes", "flops", "workspace")]
         rows += [
             (k.op, k.result, k.strategy, f"{k.bytes:,}", f"{k.flops:,}", f"{k.workspace:,}")
             for k in self.kernels
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, "<<<>>>", widths, strict=True))
-            for row in rows
         ]
         count = len(self.kernels)
         summary = (
@@ -44,22 +66,30 @@ class Explanation:
             f"{sum(k.bytes for k in self.kernels):,} bytes, "
             f"{sum(k.flops for k in self.kernels):,} flops"
         )
-        return "\n".join([*lines, summary] if count else [summary])
+        return [*_table(rows, "<<<>>>"), summary] if count else [summary]
+
+
+def _table(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{c:{side}{w}}" for c, side, w in zip(row, sides, widths, strict=True))
+        yield "  ".join(cells).rstrip()
 
 
 def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     """Lists the kernels of `fn(*args)` with their strategy, bytes, flops and workspace.
 
     It compiles nothing and needs no GPU; `args` may be `jax.ShapeDtypeStruct`s. A kernel in a
-    loop or a branch is listed once.
+    loop or a branch is listed once. If `fn` uses `accelerate`, it also lists what was rewritten,
+    and what was left to XLA and why.
     """
     target = current_target()
     kernels = []
-    for equation in equations(jax.make_jaxpr(fn)(*args).jaxpr):
+    jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
+    for equation in equations(jaxpr):
         if op := OPS.get(equation.primitive):
             plan = op.plan(target, *(x.aval for x in equation.invars), **equation.params)
-            types: list[Any] = [variable.aval for variable in equation.outvars]
-            result = " ".join(short_type(aval.dtype, aval.shape) for aval in types)
+            result = _result_types(equation)
             kernels += [
                 KernelReport(
                     op.name,
@@ -71,7 +101,22 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
                 )
                 for s in plan.steps
             ]
-    return Explanation(target.arch, tuple(kernels))
+    decisions = (Decision(*alike, count) for alike, count in Counter(_decisions(jaxpr)).items())
+    return Explanation(target.arch, tuple(kernels), tuple(decisions))
+
+
+def _decisions(jaxpr: Jaxpr, outer: Verdict | None = None) -> Iterator[tuple[str, str, bool, str]]:
+    for equation in jaxpr.eqns:
+        verdict = verdict_on(equation) or outer
+        if verdict and equation.primitive in (OPS if verdict.rewritten else _XLAS_OWN):
+            yield (
+                equation.primitive.name,
+                _result_types(equation),
+                verdict.rewritten,
+                verdict.reason,
+            )
+        for inner in jaxprs_in_params(equation.params):
+            yield from _decisions(inner, verdict)
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -79,3 +124,9 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def _result_types(equation: JaxprEqn) -> str:
+    avals: list[Any] = [variable.aval for variable in equation.outvars]
+    types = [short_type(aval.dtype, aval.shape) for aval in avals]
+    return " ".join(types) if len(types) <= 4 else f"{types[0]} and {len(types) - 1} more"

@@ -1,0 +1,52 @@
+"""`accelerate`: one line that moves a JAX function's contractions to our kernels."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from tenferro_jax._interop.evaluate import Rewriter
+from tenferro_jax._interop.judge import MIN_BYTES, Rules
+from tenferro_jax._interop.trees import Skeleton, split_arrays
+from tenferro_jax._ops.memory_limit import byte_limit
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def accelerate(
+    fn: Callable[Arguments, Result], *, min_bytes: int = MIN_BYTES
+) -> Callable[Arguments, Result]:
+    """Returns `fn`, with its contractions and permutations rewritten to ours where that pays.
+
+    Each product keeps its precision, dtype and sharding. `explain` on the result lists what was
+    rewritten, what was left to XLA, and why.
+
+    `fn` is traced and compiled as under `jax.jit`. Arrays are traced; any other argument, a Python
+    number too, reaches `fn` as it is, and a new value traces it again.
+
+    Args:
+        min_bytes: an op that reads and writes less than this is left to XLA.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"accelerate: fn must be a function, got {type(fn).__name__}. "
+            "Write accelerate(f)(x), not accelerate(f(x))."
+        )
+    rewriter = Rewriter(Rules(byte_limit("accelerate", "min_bytes", min_bytes)))
+
+    def rewritten(arrays: list[Any], arguments: Skeleton) -> tuple[list[Any], Skeleton]:
+        args, kwargs = arguments.filled(arrays)
+        return split_arrays(rewriter.call(fn, *args, **kwargs))
+
+    rewritten.__name__ = getattr(fn, "__name__", "accelerated")
+    compiled = jax.jit(rewritten, inline=True)
+
+    # A jitted function's attributes, such as `lower`, would describe the original.
+    @wraps(fn, updated=())
+    def accelerated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        arrays, results = compiled(*split_arrays((args, kwargs)))
+        return results.filled(arrays)
+
+    return accelerated

@@ -1,0 +1,57 @@
+"""Separating a pytree's arrays, which are traced, from the rest, which is not."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+_ARRAY = object()
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class Skeleton:
+    """A pytree without its arrays. Equal skeletons give a function the same Python values."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+    def filled(self, arrays: Iterable[Any]) -> Any:
+        remaining = iter(arrays)
+        return self.structure.unflatten(next(remaining) if x is _ARRAY else x for x in self.leaves)
+
+    @cached_property
+    def _key(self) -> tuple[Any, ...]:
+        return self.structure, *((type(leaf), _identity(leaf)) for leaf in self.leaves)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Skeleton) and self._key == other._key
+
+
+def _identity(leaf: Any) -> Any:
+    if isinstance(leaf, float | complex):
+        return repr(leaf)  # which tells the zeros apart, and makes NaN equal to itself
+    try:
+        hash(leaf)
+    except TypeError:
+        return object()  # it may have changed, so it equals nothing
+    return leaf
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUMm"
+    return isinstance(leaf, jax.Array | jax.Ref | jax.core.Tracer | jax.ShapeDtypeStruct)
+
+
+def split_arrays(tree: Any) -> tuple[list[Any], Skeleton]:
+    leaves, structure = jax.tree.flatten(tree)
+    rest = tuple(_ARRAY if _is_array(leaf) else leaf for leaf in leaves)
+    arrays = [leaf for leaf, mark in zip(leaves, rest, strict=True) if mark is _ARRAY]
+    return arrays, Skeleton(structure, rest)

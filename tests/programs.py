@@ -1,0 +1,62 @@
+"""Looking inside traced programs, and small programs as users write them."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+
+from tenferro_jax._ops.explain import equations
+
+
+def primitive_counts(fn, *args):
+    return Counter(e.primitive.name for e in equations(jax.make_jaxpr(fn)(*args).jaxpr))
+
+
+def our_primitives(fn, *args):
+    return sum(n for name, n in primitive_counts(fn, *args).items() if name.startswith("tenferro_"))
+
+
+def python_process(program, *arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-c", program, *map(str, arguments)],
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def output_of(process):
+    try:
+        output, errors = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output
+
+
+def gate_by_tensordot(state, gate, first):
+    moved = jnp.tensordot(gate.reshape(2, 2, 2, 2), state, ((2, 3), (first, first + 1)))
+    return jnp.moveaxis(moved, (0, 1), (first, first + 1))
+
+
+def gate_by_einsum(state, gate, first):
+    before = list(range(state.ndim))
+    after = [*before[:first], 40, 41, *before[first + 2 :]]
+    return jnp.einsum(gate.reshape(2, 2, 2, 2), [40, 41, first, first + 1], state, before, after)
+
+
+def gate_by_reshape(state, gate, first):
+    return jnp.einsum("Bb,abc->aBc", gate, state.reshape(2**first, 4, -1)).reshape(state.shape)
+
+
+def gate_by_matmul(state, gate, first):
+    front = jnp.swapaxes(state.reshape(2**first, 4, -1), 0, 1)
+    product = (gate @ front.reshape(4, -1)).reshape(front.shape)
+    return jnp.swapaxes(product, 0, 1).reshape(state.shape)
+
+
+GATE_STYLES = [gate_by_tensordot, gate_by_einsum, gate_by_reshape, gate_by_matmul]
