@@ -96,4 +96,4 @@ def plan_gather(
     if source.size:
         value = load(source, *locate(builder, addressing, operand.shape, shape, indices), value)
     builder.store(result, builder.offset(dense_strides(shape)), value)
-    return Plan(map_steps(builder.build([source, *index_buffers(indices)])))
+    return Plan(map_steps(builder.build([source], indices=index_buffers(indices))))

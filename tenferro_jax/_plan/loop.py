@@ -50,6 +50,7 @@ class Loop:
     program: Program
     reads: tuple[Buffer, ...]
     stores: tuple[Store, ...]
+    indices: frozenset[Buffer]  # the reads that hold positions rather than data
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -73,7 +74,8 @@ class Loop:
 
     @property
     def widest_element(self) -> int:
-        buffers = [b for b in self.reads if not b.name.startswith("indices")]
+        """In bytes, among the data."""
+        buffers = [buffer for buffer in self.reads if buffer not in self.indices]
         return max(b.dtype.itemsize for b in (*buffers, *(store.buffer for store in self.stores)))
 
     @property
@@ -128,8 +130,12 @@ class LoopBuilder:
         operands: Sequence[Buffer],
         reduced: Collection[int] = (),
         order: Sequence[int] | None = None,
+        indices: Sequence[Buffer] = (),
     ) -> Loop:
-        """`order` lists the axes from outermost to innermost, if not row-major."""
+        """`order` lists the axes from outermost to innermost, if not row-major.
+
+        `indices` are more operands, which say where the data is.
+        """
         roots = [x for _, *exprs, _ in self._stores for x in exprs if isinstance(x, Expr)]
         program, columns = Program.of(roots).renumbered(Leaf.INDEX)
         positions = iter(program.outputs)
@@ -157,9 +163,8 @@ class LoopBuilder:
         if self.shape and not any(sides):  # so that length 1 shares the kernel of other lengths
             sides[bool(reduced)] = (Axis(1, tuple(column[-1] for column in columns)),)
         used = program.leaves(Leaf.LOAD)
-        return Loop(
-            sides[0], sides[1], program, tuple(b for b in operands if b.name in used), stores
-        )
+        reads = tuple(buffer for buffer in (*operands, *indices) if buffer.name in used)
+        return Loop(sides[0], sides[1], program, reads, stores, frozenset(indices))
 
 
 def _merged(axes: Sequence[Axis]) -> tuple[Axis, ...]:

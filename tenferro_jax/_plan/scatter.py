@@ -90,7 +90,7 @@ def plan_scatter(
     if combine != "set":
         value = table.COMBINERS[combine](load(result, offset, counts), value)
     builder.store(result, offset, value, counts)
-    return Plan(map_steps(builder.build([source, *index_buffers(indices)]), "operand"))
+    return Plan(map_steps(builder.build([source], indices=index_buffers(indices)), "operand"))
 
 
 def _sorted_scatter(
@@ -122,7 +122,7 @@ def _sorted_scatter(
     builder.store(places, row, (table.select(counts, place, -1) if counts else place).astype(dtype))
     builder.store(sources, row, builder.offset(update_strides).astype(dtype))
     steps = [
-        *map_steps(builder.build(index_buffers(indices))),
+        *map_steps(builder.build([], indices=index_buffers(indices))),
         Step(Sort(4 * places.bytes), ("places", "sources"), (places, sources)),
     ]
 
