@@ -1,5 +1,5 @@
 // Complex arithmetic and analytic functions. They follow jax.lax, on branch cuts too; where it
-// gives NaN for an infinite argument they follow C. No intermediate overflows before the result.
+// gives NaN for an infinite argument they follow C. None squares a modulus, which would overflow.
 #pragma once
 
 #include "scalar.cuh"
@@ -168,6 +168,32 @@ TF_INLINE Complex<R> tanh(Complex<R> z) {
   }
   const R s = ::sinh(z.re), denominator = 1 + secant_squared * s * s;
   return {secant_squared * ::sqrt(1 + s * s) * s / denominator, t / denominator};
+}
+
+// Quarter turns, by which the circular and the hyperbolic functions become each other.
+template <class R>
+TF_INLINE Complex<R> times_i(Complex<R> z) {
+  return {-z.im, z.re};
+}
+
+template <class R>
+TF_INLINE Complex<R> over_i(Complex<R> z) {
+  return {z.im, -z.re};
+}
+
+template <class R>
+TF_INLINE Complex<R> sinh(Complex<R> z) {
+  return over_i(sin(times_i(z)));
+}
+
+template <class R>
+TF_INLINE Complex<R> cosh(Complex<R> z) {
+  return cos(times_i(z));
+}
+
+template <class R>
+TF_INLINE Complex<R> tan(Complex<R> z) {
+  return over_i(tanh(times_i(z)));
 }
 
 // On the cut, the sign of the imaginary zero picks the side.

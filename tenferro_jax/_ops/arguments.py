@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Mapping, Sized
+from contextlib import suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 MOST_AXES = 64
 
@@ -26,6 +28,8 @@ def as_array(op: str, name: str, value: Any) -> jax.Array:
             array = jnp.asarray(value)
         except TypeError as error:
             raise TypeError(f"{op}: {name} is not of a type that JAX takes: {error}") from None
+        except OverflowError as error:
+            raise OverflowError(f"{op}: {name} is out of range: {error}") from None
     else:
         raise TypeError(
             f"{op}: {name} must be an array or a scalar, got {type(value).__name__}. "
@@ -54,6 +58,13 @@ def movable(op: str, name: str, value: Any) -> jax.Array:
     ):
         raise TypeError(f"{op}: {name} must have a numeric dtype of whole bytes, got {dtype}")
     return array
+
+
+def as_dtype(op: str, name: str, value: Any) -> np.dtype:
+    with suppress(TypeError):
+        if value is not None:  # which NumPy takes for float64
+            return jax.dtypes.canonicalize_dtype(np.dtype(value))
+    raise TypeError(f"{op}: {name} must be a NumPy dtype, got {value!r}")
 
 
 def check_dtype(op: str, name: str, dtype: Any, kinds: str = "bifc") -> None:
@@ -90,6 +101,19 @@ def promote(op: str, values: Mapping[str, Any]) -> tuple[np.dtype, list[jax.Arra
 
 def is_weak(array: jax.Array) -> bool:
     return jax.typeof(array).weak_type
+
+
+def promoted_type(*arrays: jax.Array) -> tuple[np.dtype, bool]:
+    """The common dtype and whether it is weak, as it is for an integer array and a Python float."""
+    return jax.dtypes.result_type(*arrays, return_weak_type_flag=True)
+
+
+def unsharded(array: jax.Array) -> jax.Array:
+    """For reshaping, which JAX refuses across an axis that is explicitly sharded."""
+    sharding = jax.typeof(array).sharding
+    return (
+        jax.reshard(array, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else array
+    )
 
 
 def check_same_dtype(

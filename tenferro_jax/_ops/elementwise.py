@@ -1,16 +1,15 @@
 """The elementwise and analytic ops. They broadcast and promote as jax.numpy does."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from tenferro_jax._ops.arguments import check_dtype, is_weak, movable, numeric
+from tenferro_jax._ops.arguments import check_dtype, is_weak, movable, numeric, promoted_type
 from tenferro_jax._ops.fusion_primitive import Box
-from tenferro_jax._scalar import OPS, Expr, ScalarOp, table
+from tenferro_jax._scalar import OPS, ScalarOp, table
 
 _DIRECTIONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
@@ -30,15 +29,11 @@ def _box_around(op: str, arrays: Mapping[str, jax.Array]) -> Box:
 
 def _apply(op: str, scalar: ScalarOp, **operands: ArrayLike) -> jax.Array:
     arrays = {name: numeric(op, name, value) for name, value in operands.items()}
-    dtype = jnp.result_type(*arrays.values())
+    dtype, weak = promoted_type(*arrays.values())
     check_dtype(op, " or ".join(arrays), dtype, scalar.kinds)
     box = _box_around(op, arrays)
     value = scalar(*(box.read(array).astype(dtype) for array in arrays.values()))
-    return box.run(value, _stays_weak(value, list(arrays.values())))
-
-
-def _stays_weak(value: Expr, arrays: Sequence[jax.Array]) -> bool:
-    return value.dtype.kind != "b" and all(map(is_weak, arrays))
+    return box.run(value, weak and value.dtype.kind != "b")
 
 
 def _published(function: Any, name: str, summary: str, arity: int) -> Any:
@@ -69,8 +64,12 @@ sub = _binary("sub", "x - y.")
 mul = _binary("mul", "x * y.")
 div = _binary("div", "x / y. Integers round towards zero, and give -1 when divided by zero.")
 rem = _binary("rem", "The remainder of x / y, with the sign of x.")
-maximum = _binary("maximum", "The larger of x and y, or NaN if either is.", twin="max")
-minimum = _binary("minimum", "The smaller of x and y, or NaN if either is.", twin="min")
+maximum = _binary(
+    "maximum", "The larger of x and y, or for real numbers NaN if either is.", twin="max"
+)
+minimum = _binary(
+    "minimum", "The smaller of x and y, or for real numbers NaN if either is.", twin="min"
+)
 pow = _binary("pow", "x to the power y.")
 neg = _unary("neg", "-x.")
 abs = _unary("abs", "|x|, which is real for complex x.")
@@ -94,7 +93,7 @@ def conj(x: ArrayLike) -> jax.Array:
 
 def compare(a: ArrayLike, b: ArrayLike, direction: str) -> jax.Array:
     """Compares by "eq", "ne", "lt", "le", "gt" or "ge"; complex numbers by the first two only."""
-    if direction not in _DIRECTIONS:
+    if not isinstance(direction, str) or direction not in _DIRECTIONS:
         raise ValueError(
             f"compare: direction must be one of {', '.join(_DIRECTIONS)}; got {direction!r}"
         )
@@ -114,7 +113,7 @@ def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike) -> jax.Arra
         "on_true": movable(op, "on_true", on_true),
         "on_false": movable(op, "on_false", on_false),
     }
-    dtype: np.dtype = jnp.result_type(*arrays.values())
+    dtype, weak = promoted_type(*arrays.values())
     box = _box_around(op, {"pred": which, **arrays})
     sides = []
     for name, array in arrays.items():
@@ -122,6 +121,7 @@ def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike) -> jax.Arra
             array = array.astype(dtype)
         elif array.dtype != dtype:
             check_dtype(op, f"{name}, to be promoted,", array.dtype)
+            if dtype.kind not in "iu":  # the kernels know such floats as float16 only as bits
+                check_dtype(op, f"the result, to which {name} is promoted,", dtype)
         sides.append(box.read(array).astype(dtype))
-    value = table.select(box.read(which), *sides)
-    return box.run(value, _stays_weak(value, list(arrays.values())))
+    return box.run(table.select(box.read(which), *sides), weak)

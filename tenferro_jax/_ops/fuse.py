@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from tenferro_jax._ops.arguments import as_array, movable
+from tenferro_jax._ops.arguments import as_dtype, movable, unsharded
 from tenferro_jax._ops.fuse_graph import Argument, Coordinate, Following, Reduced, Value, read_jaxpr
 from tenferro_jax._ops.fusion_primitive import Box
 from tenferro_jax._plan.fusion import Output
@@ -28,7 +28,7 @@ class Fused:
         update_wrapper(self, fn, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = jax.tree.map(lambda x: movable("fuse", "each argument", x), (args, kwargs))
+        args, kwargs = jax.tree.map(_argument, (args, kwargs))
         return self._jitted(*args, **kwargs)
 
     def prepare(self, *dtypes: DTypeLike) -> Callable[..., Any]:
@@ -37,13 +37,13 @@ class Fused:
         Returns the fused function, which refuses other arguments. With no GPU it compiles only if
         TENFERRO_CUDA_ARCH is set.
         """
-        wanted = [jax.dtypes.canonicalize_dtype(dtype) for dtype in dtypes]
+        wanted = [as_dtype("fuse", "each argument of prepare", dtype) for dtype in dtypes]
         traced = self._jitted.trace(*(jax.ShapeDtypeStruct((2,), dtype) for dtype in wanted))
         if local_capability() is not None or os.environ.get("TENFERRO_CUDA_ARCH"):
             traced.lower(lowering_platforms=("cuda",))
 
         def prepared(*args: Any) -> Any:
-            arrays = [as_array("fuse", "each argument", x) for x in args]
+            arrays = list(map(_argument, args))
             if (got := [x.dtype for x in arrays]) != wanted:
                 raise TypeError(
                     "fuse: the arguments must have the prepared dtypes "
@@ -70,6 +70,15 @@ def fuse(fn: Callable[..., Any]) -> Fused:
     return Fused(fn)
 
 
+def _argument(value: Any) -> jax.Array:
+    if isinstance(value, str) or callable(value):
+        raise TypeError(
+            f"fuse: each argument must be an array or a scalar, got {type(value).__name__}. "
+            "Bind it with functools.partial before fusing."
+        )
+    return unsharded(movable("fuse", "each argument", value))
+
+
 def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     closed, result_shapes = jax.make_jaxpr(fn, return_shape=True)(*args, **kwargs)
     results = read_jaxpr(closed, list(map(Argument, jax.tree.leaves((args, kwargs)))))
@@ -83,10 +92,10 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         source = result.source if isinstance(result, Reduced) else result
         axes = _axes_in(box, source.shape)
         roots.append((source, axes))
-        reduced = isinstance(result, Reduced) and Output(
-            tuple(axes[i] for i in result.kept), result.combine
-        )
-        outputs.append(reduced or Output(axes))
+        if isinstance(result, Reduced):
+            outputs.append(Output(tuple(axes[i] for i in result.kept), result.combine))
+        else:
+            outputs.append(Output(axes))
     if len(kept := {tuple(sorted(output.axes)) for output in outputs if output.combine}) > 1:
         raise ValueError(
             f"fuse: the reductions must all keep the same axes, got {sorted(kept)}. "
@@ -105,10 +114,8 @@ def _axes_in(box: Box, shape: Sequence[int]) -> tuple[int, ...]:
             f"fuse: before any reduction, the results must all have the shape {box.shape} or a "
             f"transpose of it, got {tuple(shape)}. Broadcast that result, or fuse it separately."
         )
-    box_order, ranks = (
-        np.argsort(box.shape, kind="stable"),
-        np.argsort(np.argsort(shape, kind="stable")),
-    )
+    box_order = np.argsort(box.shape, kind="stable")
+    ranks = np.argsort(np.argsort(shape, kind="stable"))
     return tuple(box_order[ranks].tolist())
 
 

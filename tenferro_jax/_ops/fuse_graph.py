@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.lax import RoundingMethod
 
 from tenferro_jax._ops.arguments import NUMERIC_DTYPES
 from tenferro_jax._ops.fusion_primitive import fusion_p
@@ -201,6 +202,7 @@ def _check_dtypes(equation: JaxprEqn, kinds: str) -> None:
 
 def _scalar_function(equation: JaxprEqn) -> Callable[..., Expr]:
     name = equation.primitive.name
+    to_even = equation.params.get("rounding_method") == RoundingMethod.TO_NEAREST_EVEN
     special: dict[str, Callable[..., Expr]] = {
         "convert_element_type": lambda x: x.astype(dtype),
         "conj": lambda x: table.conj(x.astype(dtype)),
@@ -209,6 +211,7 @@ def _scalar_function(equation: JaxprEqn) -> Callable[..., Expr]:
         "square": lambda x: x * x,
         "one_minus_square": lambda x: (1 - x) * (1 + x),
         "integer_pow": lambda x: _integer_power(x, equation.params["y"]),
+        "round": _round_to_even if to_even else table.round_,
         "select_n": _select_n,
     }
     scalar = OPS.get(_PRIMITIVE_NAMES.get(name, name))
@@ -233,9 +236,14 @@ def _select_n(which: Expr, *cases: Expr) -> Expr:
     return result
 
 
+def _round_to_even(x: Expr) -> Expr:
+    away = table.round_(x)
+    return table.select(table.eq(table.abs_(away - x), 0.5), 2 * table.round_(x / 2), away)
+
+
 def _integer_power(x: Expr, exponent: int) -> Expr:
-    if exponent < 0:
-        return 1 / _integer_power(x, -exponent)
+    if exponent < 0:  # the derivative of 1 / x^n would go through x^-2n, which overflows early
+        return _integer_power(1 / x, -exponent)
     if exponent <= 1:
         return x if exponent else constant(1, x.dtype)
     root = _integer_power(x, exponent // 2)

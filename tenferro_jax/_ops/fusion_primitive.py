@@ -14,6 +14,7 @@ from jax import lax
 from jax.interpreters import batching
 
 from tenferro_jax._ops import contract_portable
+from tenferro_jax._ops.arguments import is_weak
 from tenferro_jax._ops.primitive import Op, bind, define, result_like
 from tenferro_jax._ops.transpose import transpose
 from tenferro_jax._plan.fusion import Axes, Fusion, Output, plan_fusion
@@ -69,28 +70,30 @@ class Box:
     def run(self, value: Expr, weak: bool = False) -> jax.Array:
         return self.run_many([value], [Output(self.axes)], [weak])[0]
 
-    def reduce(self, value: Expr, kept: Axes, combine: str = "add") -> jax.Array:
-        return self.run_many([value], [Output(kept, combine)])[0]
+    def reduce(
+        self, value: Expr, kept: Axes, combine: str = "add", weak: bool = False
+    ) -> jax.Array:
+        return self.run_many([value], [Output(kept, combine)], [weak])[0]
 
 
-def full(shape: Sequence[int], value: Any, dtype: np.dtype) -> Any:
+def full(shape: Sequence[int], value: Any, dtype: np.dtype, weak: bool = False) -> Any:
     box, scalar = Box(shape), np.asarray(value, dtype)
-    return box.run(box.read(scalar)) if box.shape else scalar
+    return box.run(box.read(scalar), weak) if box.shape else scalar
 
 
 def batch_at_front(x: Any, dim: int | None, size: int) -> Any:
     """For batching rules: moves or adds the mapped axis, on our own kernels."""
     if dim is None:
         box = Box((size, *x.shape))
-        return box.run(box.read(x))
+        return box.run(box.read(x), is_weak(x))
     return transpose(x, (dim, *(axis for axis in range(x.ndim) if axis != dim))) if dim else x
 
 
 def _result_types(*operands: Any, fusion: Fusion, weak: tuple[bool, ...]) -> list[Any]:
     dtypes = [fusion.program.nodes[node].dtype for node in fusion.program.outputs]
     return [
-        result_like(operands, fusion.shape_of(output.axes), dtype, is_weak)
-        for output, dtype, is_weak in zip(fusion.outputs, dtypes, weak, strict=True)
+        result_like(operands, fusion.shape_of(output.axes), dtype, weak_type)
+        for output, dtype, weak_type in zip(fusion.outputs, dtypes, weak, strict=True)
     ]
 
 

@@ -1,11 +1,10 @@
 """The derivatives of a fused program, which are fused programs again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
 import jax
-import numpy as np
 from jax.interpreters import ad
 
 from tenferro_jax._ops.arguments import NUMERIC_DTYPES
@@ -64,7 +63,8 @@ def _jvp_rule(
         outputs = [
             Output(fusion.outputs[i].axes, fusion.outputs[i].combine and "add") for i in terms
         ]
-        for position, array in zip(terms, box.run_many(list(terms.values()), outputs), strict=True):
+        arrays = box.run_many(list(terms.values()), outputs, [weak[i] for i in terms])
+        for position, array in zip(terms, arrays, strict=True):
             result_dots[position] = array
     return results, result_dots
 
@@ -98,33 +98,43 @@ def _transpose_rule(
     cotangents: Sequence[Any], *operands: Any, fusion: Fusion, weak: Any
 ) -> list[Any]:
     box = Box(fusion.shape)
-    received: list[Expr | None] = []
-    for cotangent, (axes, combine) in zip(cotangents, fusion.outputs, strict=True):
-        if not is_zero(cotangent) and combine not in (None, "add"):
-            raise TypeError(f"a reduction by {combine} cannot be transposed: it is not linear")
-        received.append(None if is_zero(cotangent) else box.read(cotangent, axes))
+    received: dict[int, Expr] = {}
+    for position, (cotangent, output) in enumerate(zip(cotangents, fusion.outputs, strict=True)):
+        if is_zero(cotangent):
+            continue
+        if output.combine not in (None, "add"):
+            raise TypeError(
+                f"a reduction by {output.combine} cannot be transposed: it is not linear"
+            )
+        received[position] = box.read(cotangent, output.axes)
 
-    numbers = [i for i, axes in enumerate(fusion.inputs) if isinstance(axes, tuple)]
-    linear = [
-        i for i, operand in zip(numbers, operands, strict=True) if ad.is_undefined_primal(operand)
-    ]
-    values = calculus.cotangents(
-        fusion.program, _read_inputs(box, fusion, operands), linear, received
-    )
+    inputs = _read_inputs(box, fusion, operands)
+    input_numbers = [i for i, axes in enumerate(fusion.inputs) if isinstance(axes, tuple)]
+    linear = [i for i, x in zip(input_numbers, operands, strict=True) if ad.is_undefined_primal(x)]
+
+    def pulled_back(outputs: Mapping[int, Expr]) -> dict[int, Expr]:
+        """What these outputs send to each operand, at each point of the box."""
+        sent = [outputs.get(position) for position in range(len(fusion.outputs))]
+        values = calculus.cotangents(fusion.program, inputs, linear, sent)
+        return {position: value for position, i in enumerate(input_numbers) if (value := values[i])}
+
     results: list[Any] = [None] * len(operands)
-    wanted = {position: value for position, i in enumerate(numbers) if (value := values[i])}
-    outputs = [Output(fusion.operand_axes[position], "add") for position in wanted]
-    if any(value.dtype not in NUMERIC_DTYPES for value in wanted.values()):
-        # Our kernels only move such dtypes as float16, so XLA does their sums.
-        whole = box.run_many(list(wanted.values()), [Output(box.axes)] * len(wanted))
-        sums = [
-            x.sum(fusion.reduced_by(o)).transpose(np.argsort(np.argsort(o.axes)).tolist())
-            for x, o in zip(whole, outputs, strict=True)
-        ]
-    else:
-        sums = box.run_many(list(wanted.values()), outputs) if wanted else []
-    for position, total in zip(wanted, sums, strict=True):
-        results[position] = total
+    if all(value.dtype in NUMERIC_DTYPES for value in received.values()):
+        if wanted := pulled_back(received):
+            outputs = [Output(fusion.operand_axes[position], "add") for position in wanted]
+            weak_types = [type_of(operands[position]).weak_type for position in wanted]
+            totals = box.run_many(list(wanted.values()), outputs, weak_types)
+            for position, total in zip(wanted, totals, strict=True):
+                results[position] = total
+        return results
+
+    # Our kernels only move such dtypes as float16. So XLA adds what they send, output by output.
+    for output_position, cotangent in received.items():
+        for position, value in pulled_back({output_position: cotangent}).items():
+            axes = fusion.operand_axes[position]
+            total = box.run(value).sum(fusion.reduced_by(Output(axes)))
+            total = total.transpose([sorted(axes).index(axis) for axis in axes])
+            results[position] = total if results[position] is None else results[position] + total
     return results
 
 

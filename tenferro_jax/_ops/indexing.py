@@ -20,6 +20,7 @@ from tenferro_jax._ops.arguments import (
     extents,
     flag,
     integers,
+    is_weak,
     movable,
 )
 from tenferro_jax._ops.window_primitives import SCATTERS, bind_gather, bind_scatter
@@ -123,6 +124,8 @@ def dynamic_update_slice(
     x, values = movable(op, "operand", operand), movable(op, "update", update)
     check_same_dtype(op, "update", values, "operand", x)
     _check_window(op, "the shape of update", values.shape, x.shape)
+    if is_weak(x):  # unlike a scatter's, the twin's result is never weak
+        x = x.astype(x.dtype)
     return bind_scatter(
         x, values, *_one_window(op, start_indices, x.ndim, allow_negative_indices), "set"
     )

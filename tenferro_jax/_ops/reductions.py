@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.typing import ArrayLike
 
-from tenferro_jax._ops.arguments import axis_list, numeric
+from tenferro_jax._ops.arguments import axis_list, is_weak, numeric
 from tenferro_jax._ops.fusion_primitive import Box
 from tenferro_jax._scalar import Expr, table
 
@@ -18,7 +18,8 @@ def _reduce(
     x = numeric(op, "x", x, table.COMBINERS[combine].kinds)
     reduced = axis_list(op, "axes", axes, x.ndim)
     box = Box(x.shape)
-    return box.reduce(term(box.read(x)), tuple(a for a in box.axes if a not in reduced), combine)
+    kept = tuple(axis for axis in box.axes if axis not in reduced)
+    return box.reduce(term(box.read(x)), kept, combine, is_weak(x))
 
 
 def _squared_magnitude(x: Expr) -> Expr:
@@ -38,12 +39,12 @@ def reduce_prod(x: ArrayLike, axes: Axes) -> jax.Array:
 
 
 def reduce_max(x: ArrayLike, axes: Axes) -> jax.Array:
-    """The largest element along `axes`, or NaN if there is one."""
+    """The largest element along `axes`, or for real `x` NaN if there is one."""
     return _reduce("reduce_max", x, axes, "max")
 
 
 def reduce_min(x: ArrayLike, axes: Axes) -> jax.Array:
-    """The smallest element along `axes`, or NaN if there is one."""
+    """The smallest element along `axes`, or for real `x` NaN if there is one."""
     return _reduce("reduce_min", x, axes, "min")
 
 

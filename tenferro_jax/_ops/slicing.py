@@ -81,7 +81,8 @@ def pad(
     """Pads each axis by (low, high, interior), as `jax.lax.pad`. Negative low and high crop."""
     op = "pad"
     x, fill = movable(op, "operand", operand), movable(op, "padding_value", padding_value)
-    fill = fill.astype(x.dtype) if is_weak(fill) and jnp.result_type(x, fill) == x.dtype else fill
+    if is_weak(fill) and fill.dtype != x.dtype and jnp.result_type(x, fill) == x.dtype:
+        fill = fill.astype(x.dtype)
     check_same_dtype(op, "padding_value", fill, "operand", x)
     if fill.ndim:
         raise ValueError(f"{op}: padding_value must be a scalar, got shape {fill.shape}")
@@ -128,6 +129,11 @@ def _padded_shape(shape: Sequence[int], padding: Padding) -> tuple[int, ...]:
         low + high + n + max(n - 1, 0) * interior
         for n, (low, high, interior) in zip(shape, padding, strict=True)
     )
+
+
+def _padded_type(x: Any, fill: Any, *, padding: Padding) -> Any:
+    shape = _padded_shape(x.shape, padding)
+    return result_like([x, fill], shape, x.dtype, x.weak_type and fill.weak_type)
 
 
 def _plan_pad(target: Target, x: Any, fill: Any, *, padding: Padding) -> Plan:
@@ -180,7 +186,7 @@ def _batch_pad(
 def _concatenated_type(*operands: Any, axis: int) -> Any:
     shape = list(operands[0].shape)
     shape[axis] = sum(x.shape[axis] for x in operands)
-    return result_like(operands, shape, operands[0].dtype)
+    return result_like(operands, shape, operands[0].dtype, all(x.weak_type for x in operands))
 
 
 def _transpose_concatenate(cotangent: Any, *operands: Any, axis: int) -> list[Callable[[], Any]]:
@@ -203,9 +209,7 @@ pad_p = define(
     Op(
         "tenferro_pad",
         ("source", "fill"),
-        lambda x, fill, *, padding: result_like(
-            [x, fill], _padded_shape(x.shape, padding), x.dtype
-        ),
+        _padded_type,
         lambda x, fill, *, padding: lax.pad(x, fill, padding),
         _plan_pad,
     )

@@ -5,11 +5,11 @@ from math import prod
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from tenferro_jax._ops.arguments import (
+    as_dtype,
     axis_list,
     check_count,
     check_dtype,
@@ -21,6 +21,7 @@ from tenferro_jax._ops.arguments import (
     movable,
     numeric,
     one_axis,
+    promoted_type,
 )
 from tenferro_jax._ops.fusion_primitive import Box
 from tenferro_jax._ops.transpose import transpose
@@ -31,7 +32,11 @@ from tenferro_jax._scalar import Expr, table
 
 
 def reshape(
-    operand: ArrayLike, new_sizes: Sequence[int], dimensions: Sequence[int] | None = None
+    operand: ArrayLike,
+    new_sizes: Sequence[int],
+    dimensions: Sequence[int] | None = None,
+    *,
+    out_sharding: Any = None,
 ) -> jax.Array:
     """Row-major, as `jax.lax.reshape`. It moves no data unless `dimensions` permutes it first."""
     x, shape = movable("reshape", "operand", operand), extents("reshape", "new_sizes", new_sizes)
@@ -40,14 +45,10 @@ def reshape(
             f"reshape: new_sizes must hold the {x.size} elements of shape {x.shape}, got {shape}"
         )
     if dimensions is not None:
-        check_count(
-            "reshape",
-            "dimensions",
-            order := axis_list("reshape", "dimensions", dimensions, x.ndim),
-            x.ndim,
-        )
+        order = axis_list("reshape", "dimensions", dimensions, x.ndim)
+        check_count("reshape", "dimensions", order, x.ndim)
         x = transpose(x, order)
-    return jax.lax.reshape(x, shape)
+    return jax.lax.reshape(x, shape, out_sharding=out_sharding)
 
 
 def _read_along(op: str, box: Box, name: str, x: jax.Array, dims_name: str, dims: Any) -> Expr:
@@ -84,11 +85,11 @@ def broadcast_multiply(
     """The product of two `broadcast_in_dim`s, in one kernel that stores neither."""
     op = "broadcast_multiply"
     a, b, box = numeric(op, "lhs", lhs), numeric(op, "rhs", rhs), Box(extents(op, "shape", shape))
-    dtype = jnp.result_type(a, b)
+    dtype, weak = promoted_type(a, b)
     check_dtype(op, "lhs or rhs", dtype, table.mul.kinds)
     left = _read_along(op, box, "lhs", a, "lhs_dims", lhs_dims)
     right = _read_along(op, box, "rhs", b, "rhs_dims", rhs_dims)
-    return box.run(left.astype(dtype) * right.astype(dtype))
+    return box.run(left.astype(dtype) * right.astype(dtype), weak)
 
 
 def cast(x: ArrayLike, dtype: DTypeLike) -> jax.Array:
@@ -96,11 +97,7 @@ def cast(x: ArrayLike, dtype: DTypeLike) -> jax.Array:
 
     Floats saturate into integers, with NaN as 0. Complex numbers keep their real part.
     """
-    x = numeric("cast", "x", x)
-    try:
-        wanted = jax.dtypes.canonicalize_dtype(np.dtype(dtype))
-    except TypeError:
-        raise TypeError(f"cast: dtype must be a NumPy dtype, got {dtype!r}") from None
+    x, wanted = numeric("cast", "x", x), as_dtype("cast", "dtype", dtype)
     check_dtype("cast", "the result", wanted)
     box = Box(x.shape)
     return x.astype(wanted) if wanted == x.dtype else box.run(box.read(x).astype(wanted))
@@ -138,9 +135,8 @@ def _triangle(op: str, x: ArrayLike, k: int, keeps: Any) -> jax.Array:
     rows, columns = box.coordinate(x.ndim - 2), box.coordinate(x.ndim - 1)
     dtype = np.result_type(rows.dtype, columns.dtype)
     k = min(max(k, -x.shape[-2]), x.shape[-1])  # further out, nothing changes
-    return box.run(
-        table.select(keeps(columns.astype(dtype) - rows.astype(dtype), k), box.read(x), 0)
-    )
+    kept = keeps(columns.astype(dtype) - rows.astype(dtype), k)
+    return box.run(table.select(kept, box.read(x), 0), is_weak(x))
 
 
 def tril(x: ArrayLike, k: int = 0) -> jax.Array:
@@ -157,13 +153,17 @@ def _view_in(op: str, name: str, view: Any, array: jax.Array) -> View:
     if not isinstance(view, View):
         raise TypeError(f"{op}: {name} must be a tenferro_jax.View, got {type(view).__name__}")
     check_rank(op, name, len(view.shape))
+    if 0 in view.shape:
+        return dense_view(view.shape)
     first, last = reach(view)
-    if 0 not in view.shape and not 0 <= first <= last < array.size:
+    if not 0 <= first <= last < array.size:
         raise ValueError(
             f"{op}: {name} must stay within the buffer's {array.size} elements, but {view} "
             f"reaches from {first} to {last}"
         )
-    return view
+    # The bounds say nothing of a stride that is never taken, so it could be of any size.
+    pairs = zip(view.shape, view.strides, strict=True)
+    return View(view.shape, [stride if extent > 1 else 0 for extent, stride in pairs], view.offset)
 
 
 def to_contiguous(buffer: ArrayLike, view: View) -> jax.Array:
@@ -195,7 +195,7 @@ def copy_into(
         )
     if may_overlap(writing):
         raise ValueError(
-            f"{op}: dst_view must not overlap itself, got {writing}. "
+            f"{op}: dst_view must not overlap itself, got {dst_view}. "
             "Use scatter to combine elements."
         )
     return copy_view(source, reading, into, writing)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tenferro_jax._ops.arguments import is_weak
 from tenferro_jax._ops.fusion_primitive import Box, batch_at_front, full
 from tenferro_jax._ops.linear import define_batching, define_linear
 from tenferro_jax._ops.primitive import Op, bind, define, result_like, type_of
@@ -34,7 +35,7 @@ def clear_view(x: Any, view: View) -> jax.Array:
 
 def embed_view(x: Any, view: View, shape: Sequence[int]) -> jax.Array:
     """The transpose of `view_of`: zeros of `shape`, with `x` added in at the view."""
-    zeros = full(shape, 0, x.dtype)
+    zeros = full(shape, 0, x.dtype, is_weak(x))
     if not may_overlap(view):
         return copy_view(x, dense_view(view.shape), zeros, view)
     box, index = Box(view.shape), jnp.result_type(int)
@@ -137,7 +138,9 @@ copy_p = define(
     Op(
         "tenferro_copy",
         ("source", "into"),
-        lambda source, into, **_: result_like([into, source], into.shape, into.dtype),
+        lambda source, into, **_: result_like(
+            [into, source], into.shape, into.dtype, into.weak_type and source.weak_type
+        ),
         _portable_copy,
         _plan_copy,
     )

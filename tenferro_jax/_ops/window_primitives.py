@@ -74,13 +74,13 @@ def _lax_arguments(
         starts = jnp.where(starts < 0, starts + extents, starts)
     starts = jnp.clip(starts, -1, extents + 1)  # XLA's own bounds checks can overflow
     pairs = list(zip(addressing.index_axes, addressing.operand_axes, strict=True))
-    batching = [pair for pair in pairs if None not in pair]
+    batching = sorted((o, i) for i, o in pairs if i is not None and o is not None)
     fields = (
         tuple(axis for axis, (index_axis, _) in enumerate(pairs) if index_axis is None),
         tuple(axis for axis in range(operand.ndim) if axis not in addressing.operand_axes),
         addressing.indexed,
-        tuple(operand_axis for _, operand_axis in sorted(batching, key=lambda pair: pair[1] or 0)),
-        tuple(index_axis for index_axis, _ in sorted(batching, key=lambda pair: pair[1] or 0)),
+        tuple(operand_axis for operand_axis, _ in batching),
+        tuple(index_axis for _, index_axis in batching),
     )
     return starts, fields, "clip" if addressing.clips else "fill"
 
@@ -94,13 +94,15 @@ def _portable_gather(
 ) -> jax.Array:
     if 0 in shape:
         return jnp.zeros(shape, operand.dtype)
+    value = np.frombuffer(fill, operand.dtype)[0]
+    if operand.size == 0:  # every window is left out
+        return jnp.full(shape, value)
     starts, fields, mode = _lax_arguments(operand, indices, addressing)
     numbers = lax.GatherDimensionNumbers(*fields)
     sizes = [
         1 if axis in numbers.operand_batching_dims else addressing.window_extent(axis, shape)
         for axis in range(operand.ndim)
     ]
-    value = np.frombuffer(fill, operand.dtype)[0]
     return lax.gather(operand, starts, numbers, sizes, mode=mode, fill_value=value)
 
 
@@ -200,7 +202,7 @@ gather_p = define(
     Op(
         "tenferro_gather",
         ("operand", "indices{}"),
-        lambda *avals, shape, **_: result_like(avals, shape, avals[0].dtype),
+        lambda *avals, shape, **_: result_like(avals, shape, avals[0].dtype, avals[0].weak_type),
         _portable_gather,
         _plan_gather,
     )
@@ -211,7 +213,7 @@ scatter_p = define(
     Op(
         "tenferro_scatter",
         ("operand", "updates", "indices{}"),
-        lambda *avals, **_: result_like(avals, avals[0].shape, avals[0].dtype),
+        lambda *avals, **_: result_like(avals, avals[0].shape, avals[0].dtype, avals[0].weak_type),
         _portable_scatter,
         _plan_scatter,
     )

@@ -16,7 +16,7 @@ from tenferro_jax._ops.window_primitives import bind_gather, bind_scatter, gathe
 from tenferro_jax._plan.gather import Addressing
 from tenferro_jax._plan.scatter import may_collide
 from tenferro_jax._scalar import Expr, table
-from tenferro_jax._scalar.table import eq, select
+from tenferro_jax._scalar.table import eq, ne, select
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _scatter_jvp(
     if combine in ("max", "min"):  # ties share equally
 
         def wins(x: Expr, best: Expr) -> Expr:
-            return eq(x, best).astype(x.dtype)
+            return (eq(x, best) | ne(x, x)).astype(x.dtype)  # NaN wins, but equals nothing
 
         weight, weights = (
             _apply(wins, operand, result),
@@ -114,7 +114,8 @@ def _other_factors(windows: _Windows, operand: Any, updates: Any) -> jax.Array:
         zero = eq(u, 0)
         count = zero_count - zero.astype(u.dtype)
         zeros = select(eq(count, 0), 1, select(eq(count, 1), zero_sum - select(zero, u, 0), 0))
-        return nonzeros / select(zero, 1, u) * zeros
+        dropped_nan = ne(u, u) & eq(nonzeros, 0)  # a dropped window gathers zeros
+        return nonzeros / select(zero | dropped_nan, 1, u) * zeros
 
     return _apply(others, updates, nonzeros, zero_count, zero_sum)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tenferro_jax._plan.loop import LoopBuilder, load
 from tenferro_jax._plan.map import map_steps
-from tenferro_jax._plan.reduce import reduce_steps
+from tenferro_jax._plan.reduce import THREADS, Reduce, reduce_steps
 from tenferro_jax._plan.steps import Buffer, Plan, Step
 from tenferro_jax._plan.target import Target
 from tenferro_jax._scalar import Leaf, Program
@@ -59,10 +59,27 @@ def plan_fusion(fusion: Fusion, target: Target) -> Plan:
         groups.setdefault(fusion.reduced_by(output), []).append(position)
     if len(groups) > 1 and (unreduced := groups.pop((), None)):
         next(iter(groups.values())).extend(unreduced)
-    steps = (
-        step for reduced, group in groups.items() for step in _steps(fusion, reduced, group, target)
-    )
+    steps: list[Step] = []
+    for reduced, group in groups.items():
+        steps += _steps_that_fit(fusion, reduced, group, target)
     return Plan(tuple(steps), results=results)
+
+
+def _steps_that_fit(
+    fusion: Fusion, reduced: Axes, group: Sequence[int], target: Target
+) -> tuple[Step, ...]:
+    """More than one kernel only for so many reductions that their totals overfill shared memory."""
+    steps = _steps(fusion, reduced, group, target)
+    if not steps or not isinstance(kernel := steps[0].kernel, Reduce):
+        return steps
+    shared_bytes = THREADS * kernel.repeats * kernel.totals_bytes
+    if target.resident_blocks(THREADS, shared_bytes, registers=1):
+        return steps
+    half = sum(bool(fusion.reduced_by(fusion.outputs[i])) for i in group) // 2  # these come first
+    return (
+        *_steps_that_fit(fusion, reduced, group[:half], target),
+        *_steps_that_fit(fusion, reduced, group[half:], target),
+    )
 
 
 def _steps(fusion: Fusion, reduced: Axes, group: Sequence[int], target: Target) -> tuple[Step, ...]:

@@ -51,9 +51,8 @@ def dense_view(shape: Sequence[int]) -> View:
 def reach(view: View) -> tuple[int, int]:
     """The first and last offsets that a view which is not empty touches."""
     moves = [(extent - 1) * stride for extent, stride in zip(view.shape, view.strides, strict=True)]
-    return view.offset + sum(m for m in moves if m < 0), view.offset + sum(
-        m for m in moves if m > 0
-    )
+    back, forward = sum(min(m, 0) for m in moves), sum(max(m, 0) for m in moves)
+    return view.offset + back, view.offset + forward
 
 
 def may_overlap(view: View) -> bool:

@@ -40,6 +40,12 @@ def _extremum(name: str, cuda: str) -> ScalarOp:
     return _op(name, ANY, cuda, share, lambda dot, z, x, y: share(dot, z, y, x))
 
 
+def _shift(name: str, within: str, beyond: str) -> ScalarOp:
+    """C++ leaves undefined a shift that is negative or `beyond` the width."""
+    cuda = f"wrapping({{1}}) < 8 * sizeof({{0}}) ? {{type}}({within}) : {beyond}"
+    return _op(name, "i", cuda, None, None)
+
+
 def _boolean(_: np.dtype) -> np.dtype:
     return np.dtype(bool)
 
@@ -107,6 +113,7 @@ clamp = _op(
 )
 floor: ScalarOp = _op("floor", FLOAT, "floor({0})", None)
 ceil = _op("ceil", FLOAT, "ceil({0})", None)
+round_ = _op("round", FLOAT, "round({0})", None)  # halves go away from zero
 
 # Types and complex parts. A cast's result type is set by Expr.astype.
 cast = _op(
@@ -140,6 +147,9 @@ _op("bitwise_and", "bi", "{0} & {1}", None, None)
 _op("bitwise_or", "bi", "{0} | {1}", None, None)
 _op("bitwise_xor", "bi", "{0} ^ {1}", None, None)
 _op("bitwise_not", "bi", "invert({0})", None)
+_shift("shift_left", "wrapping({0}) << {1}", "0")
+_shift("shift_right_logical", "wrapping({0}) >> {1}", "0")
+_shift("shift_right_arithmetic", "{0} >> {1}", "-({0} < 0)")
 select: ScalarOp = _op(
     "select",
     ANY,
@@ -171,14 +181,19 @@ pow_: ScalarOp = _op(
     lambda dot, z, x, y: dot * (y * pow_(x, select(eq(x, 0) & eq(y, 0), 1, y - 1))),
     lambda dot, z, x, y: dot * (log(_nonzero(x)) * z),
 )
-tan = _function("tan", FLOAT, lambda x, y: 1 + y * y)
-sinh: ScalarOp = _function("sinh", FLOAT, lambda x, y: cosh(x))
-cosh: ScalarOp = _function("cosh", FLOAT, lambda x, y: sinh(x))
+tan = _function("tan", INEXACT, lambda x, y: 1 + y * y)
+sinh: ScalarOp = _function("sinh", INEXACT, lambda x, y: cosh(x))
+cosh: ScalarOp = _function("cosh", INEXACT, lambda x, y: sinh(x))
 asin = _function("asin", FLOAT, lambda x, y: rsqrt((1 - x) * (1 + x)))
 acos = _function("acos", FLOAT, lambda x, y: -rsqrt((1 - x) * (1 + x)))
 atan = _function("atan", FLOAT, lambda x, y: 1 / (1 + x * x))
+asinh = _function("asinh", FLOAT, lambda x, y: 1 / cosh(y))
+acosh = _function("acosh", FLOAT, lambda x, y: 1 / sinh(y))
+atanh = _function("atanh", FLOAT, lambda x, y: 1 / ((1 - x) * (1 + x)))
+cbrt = _function("cbrt", FLOAT, lambda x, y: 1 / (3 * (y * y)))
 exp2 = _function("exp2", FLOAT, lambda x, y: y * float(np.log(2)))
 erf = _function("erf", FLOAT, lambda x, y: exp(-(x * x)) * float(2 / np.sqrt(np.pi)))
+erfc = _function("erfc", FLOAT, lambda x, y: exp(-(x * x)) * float(-2 / np.sqrt(np.pi)))
 logistic = _op("logistic", FLOAT, "1 / (1 + exp(-{0}))", lambda dot, y, x: dot * (y * (1 - y)))
 atan2 = _op(
     "atan2",
