@@ -1,6 +1,6 @@
 """Every scalar op by every dtype, against its twin in jax.lax."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,10 @@ import pytest
 from jax import lax
 
 import tenferro_jax as tj
+from tenferro_jax._ops.capabilities import SAMPLE_CALLS
 from tenferro_jax._ops.elementwise import FROM_TABLE
 from tenferro_jax._scalar import OPS, table
-from tests.backends import on_kernels, portably
+from tests.backends import has_gpu, on_kernels, portably
 from tests.reference import DTYPES, FLOATS, assert_close, assert_same_bits, random, special_values
 
 # These rows take their types in other ways, and have tests of their own.
@@ -29,6 +30,7 @@ NUMPY_TWINS = {
         name: getattr(np, name)
         for name in ["abs", "sign", "exp", "log", "log1p", "sin", "cos", "tanh", "sqrt"]
     },
+    **{name: getattr(np, name) for name in ["tan", "sinh", "cosh"]},
 }
 
 
@@ -61,28 +63,45 @@ def matches(actual, expected, roundings):
     return result
 
 
+def sharing_a_kernel(name, candidates):
+    """The shim takes its time for each kernel, and NVRTC for each op in one."""
+    return (name,) if has_gpu() else tuple(candidates)
+
+
+@cache
+def on_special_values(names, dtype):
+    """Operands, and by op our results and the twins'."""
+    arity = OPS[names[0]].arity
+    values = special_values(dtype)[:: 5 if arity == 3 and dtype.kind == "c" else 1]
+    operands = [x.ravel() for x in np.meshgrid(*[values] * arity)]
+    ops = {name: getattr(lax, name) for name in names}
+    twins = {"clamp": clamped} if arity == 3 and dtype.kind == "c" else ops
+
+    def each(functions, *xs):
+        return {name: function(*xs) for name, function in functions.items()}
+
+    actual = on_kernels(tj.fuse(partial(each, ops)), *operands)
+    return operands, actual, portably(partial(each, twins), *operands)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("name", "dtype"), MATRIX, ids=str)
 def test_special_values(name, dtype):
-    arity, twin = OPS[name].arity, getattr(lax, name)
-    values = special_values(dtype)[:: 5 if arity == 3 and dtype.kind == "c" else 1]
-    operands = [x.ravel() for x in np.meshgrid(*[values] * arity)]
-    actual = on_kernels(tj.fuse(twin), *operands)
-    expected = portably(clamped if name == "clamp" and dtype.kind == "c" else twin, *operands)
+    alike = (n for n, d in MATRIX if d == dtype and OPS[n].arity == OPS[name].arity)
+    operands, ours, twins = on_special_values(sharing_a_kernel(name, alike), dtype)
+    actual, expected = ours[name], twins[name]
     assert actual.dtype == expected.dtype
     right = matches(actual, expected, 16)
     if dtype.kind == "c" and name in NUMPY_TWINS:
         # Where XLA gives NaN, C's value is right too.
         from_c = NUMPY_TWINS[name](*operands).astype(actual.dtype)
         right |= np.isnan(expected) & matches(actual, from_c, 16)
-    if (
-        dtype.kind == "c" and name == "mul"
-    ):  # whether inf - inf arises depends on fused multiply-adds
+    if dtype.kind == "c" and name == "mul":  # fused multiply-adds decide whether inf - inf arises
         right |= np.isinf(np.abs(operands[0]) * np.abs(operands[1])) & ~np.isfinite(actual)
     if dtype.kind == "c" and name == "pow":  # no standard fixes it there, or a phase of 1e26
         right |= ~np.all([np.abs(x) < 10 for x in operands], axis=0) | (operands[0] == 0)
-    if name == "exp2":  # XLA rounds x log(2) first
-        right |= matches(actual, np.exp2(operands[0]), 4)
+    if name in ("exp2", "sinh"):  # XLA rounds x log(2) first, and cancels in a small complex sinh
+        right |= matches(actual, getattr(np, name)(operands[0]), 4)
     wrong = [(*(x[i] for x in operands), actual[i], expected[i]) for i in np.flatnonzero(~right)]
     assert not wrong, (
         f"{len(wrong)} wrong; arguments, ours and lax's: {np.array(wrong[:8]).tolist()}"
@@ -98,32 +117,50 @@ def test_the_sign_of_zero_picks_the_side_of_a_branch_cut(run, name, dtype):
     assert above.imag != 0 and below == above.conj()
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [row for row in MATRIX if row[1] in FLOATS[1::2] and any(OPS[row[0]].derivatives)],
-    ids=str,
-)
-def test_first_and_second_derivatives(rng, name, dtype):
+DIFFERENTIABLE = [row for row in MATRIX if row[1] in FLOATS[1::2] and any(OPS[row[0]].derivatives)]
+
+
+def differentiable_operands(name, dtype):
+    rng = np.random.default_rng(0)
     operands = [random(rng, 40, dtype) / 4 for _ in range(OPS[name].arity)]
-    if name in ("log", "sqrt", "rsqrt", "pow"):
-        operands[0] += 1
+    operands[0] += 2 * (name in ("log", "sqrt", "rsqrt", "pow", "acosh"))
     if name in ("max", "min"):
         operands[0][:5] = operands[1][:5]
+    return operands
+
+
+def differentiable_twin(name, dtype):
+    if dtype.kind == "c" and name in BY_REAL_PART:  # not every version of JAX differentiates these
+        return BY_REAL_PART[name]
     # JAX's own rule for clamp ignores bounds that cross.
-    twin = clamped if name == "clamp" else getattr(lax, name)
-    if dtype.kind == "c":  # not every version of JAX differentiates these
-        twin = BY_REAL_PART.get(name, twin)
+    return clamped if name == "clamp" else getattr(lax, name)
 
-    def derivatives(fn, xs):
-        gradient = jax.grad(lambda xs: jnp.sum(jnp.abs(fn(*xs) + 0.5) ** 2))
-        return jax.jvp(gradient, [xs], [[x + 1 for x in xs]])
 
-    ours = tj.fuse(getattr(lax, name))
-    assert_close(
+@cache
+def derivatives_of(names, dtype):
+    """Ours and the twins', by op. Each op has operands of its own."""
+    operands = {name: differentiable_operands(name, dtype) for name in names}
+
+    def losses(function_for, operands):
+        return [jnp.abs(function_for(name)(*xs) + 0.5) ** 2 for name, xs in operands.items()]
+
+    def derivatives(fn, operands):
+        gradient = jax.grad(lambda xs: jnp.sum(jnp.stack(fn(xs))))
+        return jax.jvp(gradient, [operands], [jax.tree.map(lambda x: x + 1, operands)])
+
+    ours = tj.fuse(partial(losses, partial(getattr, lax)))
+    twins = partial(losses, partial(differentiable_twin, dtype=dtype))
+    return (
         on_kernels(partial(derivatives, ours), operands),
-        portably(partial(derivatives, twin), operands),
-        1e-9,
+        portably(partial(derivatives, twins), operands),
     )
+
+
+@pytest.mark.parametrize(("name", "dtype"), DIFFERENTIABLE, ids=str)
+def test_first_and_second_derivatives(name, dtype):
+    names = sharing_a_kernel(name, (n for n, d in DIFFERENTIABLE if d == dtype))
+    for actual, expected in zip(*derivatives_of(names, dtype), strict=True):
+        assert_close(actual[name], expected[name], 1e-9)
 
 
 @pytest.mark.parametrize("name", FROM_TABLE)
@@ -211,3 +248,21 @@ def test_python_scalars_stay_weak(run, x64):
     x = np.arange(3, dtype="float32")
     with jax.enable_x64(x64):
         assert_same_bits(run(lambda x: tj.mul(x, tj.add(1.0, 2)), x), 3 * x)
+
+
+def test_a_python_float_makes_an_integer_array_a_weak_float(run):
+    def program(module, select, n, x):
+        return module.add(n, 0.5) * x, select(n > 0, n, 0.5) * x
+
+    operands = np.arange(3, dtype="int32"), np.ones(3, "float32")
+    expected = portably(partial(program, jnp, jnp.where), *operands)
+    assert_close(run(partial(program, tj, tj.select), *operands), expected, 0)
+
+
+def test_weak_operands_give_weak_results():
+    x = jnp.full((3, 3), 1.0)
+    strong = {name for name, f in SAMPLE_CALLS.items() if not jax.eval_shape(f, x, x).weak_type}
+    contractions = {"contract", "dot_general", "tensordot", "matmul", "vdot", "einsum"}
+    assert strong - contractions == {"compare", "cast", "dynamic_update_slice"}  # as in jax.lax
+    assert jax.eval_shape(jax.grad(tj.exp), 1.0).weak_type
+    assert jax.eval_shape(lambda x: jax.jvp(tj.exp, [x], [x])[1], 1.0).weak_type

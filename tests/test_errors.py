@@ -67,6 +67,10 @@ REFUSED = [
     (lambda: tj.compare(A, 1j, "lt"), TypeError, "compare: a or b must have .* got complex128"),
     (lambda: tj.select(A, A, A), TypeError, "select: pred must have one of the dtypes bool; got float64"),
     (lambda: tj.cast(A, "float16"), TypeError, "cast: the result must have .* got float16"),
+    (lambda: tj.select(A > 0, INDEX, A.astype("float16")), TypeError, "select: the result, to which on_true is promoted, .* got float16"),
+    (lambda: tj.compare(A, A, A), ValueError, "compare: direction must be one of"),
+    (lambda: tj.add(A, 2**70), OverflowError, "add: y is out of range"),
+    (lambda: tj.cast(A, None), TypeError, "cast: dtype must be a NumPy dtype, got None"),
     (lambda: tj.cast(A, "real"), TypeError, "cast: dtype must be a NumPy dtype"),
     (lambda: tj.reshape(A, (4,)), ValueError, r"reshape: new_sizes must hold the 6 elements .* got \(4,\)"),
     (lambda: tj.reshape(A, (-1,)), ValueError, "reshape: new_sizes must not be negative"),
@@ -106,6 +110,8 @@ REFUSED = [
     (lambda: tj.dynamic_slice(A, (0,), (1, 1)), ValueError, "dynamic_slice: start_indices must be 2 scalars"),
     (lambda: tj.dynamic_slice(A, (0, 0.0), (1, 1)), TypeError, "dynamic_slice: start_indices must hold integers"),
     (lambda: tj.dynamic_update_slice(A, B, (0, 0)), ValueError, "dynamic_update_slice: the shape of update must fit"),
+    (lambda: tj.fuse(lambda x, mode: x)(A, "fast"), TypeError, "fuse: each argument .* got str. Bind it"),
+    (lambda: tj.fuse(tj.neg).prepare("real"), TypeError, "fuse: each argument of prepare must be a NumPy dtype"),
     (lambda: tj.fuse(A), TypeError, "fuse: fn must be a function"),
 ]  # fmt: skip
 

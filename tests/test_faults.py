@@ -9,7 +9,7 @@ import pytest
 
 import tenferro_jax as tj
 from tenferro_jax._ops.capabilities import SAMPLE_CALLS
-from tests.backends import on_kernels, portably
+from tests.backends import has_gpu, on_kernels, portably
 from tests.reference import FLOATS, assert_close, assert_einsum, assert_same_bits, random
 
 # Shapes (m, n, k) that reach each way of writing a result.
@@ -37,9 +37,10 @@ def test_a_long_complex_dot_product_is_exact(run):
     assert run(tj.vdot, x, x) == 2**21
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+# Only XLA on a GPU passes a slice where it lies; the shim gets a copy.
+@pytest.mark.parametrize("dtype", FLOATS if has_gpu() else FLOATS[:1], ids=str)
 @pytest.mark.parametrize("route", ROUTES)
-def test_operands_that_are_aligned_to_one_element_only(run, rng, route, dtype):
+def test_operands_that_are_aligned_to_one_element_only(rng, route, dtype):
     m, n, k = ROUTES[route]
     a, b = random(rng, m * k + 1, dtype), random(rng, k * n + 3, dtype)
 
@@ -47,7 +48,7 @@ def test_operands_that_are_aligned_to_one_element_only(run, rng, route, dtype):
         a, b = a[1:].reshape(m, k), b[3:].reshape(k, n)
         return tj.matmul(a, b)[:3], tj.transpose(a)
 
-    product, transposed = run(shifted, a, b)
+    product, transposed = on_kernels(shifted, a, b)
     assert_einsum(product, "ik,kj", a[1:].reshape(m, k)[:3], b[3:].reshape(k, n))
     assert_same_bits(transposed, a[1:].reshape(m, k).T)
 
@@ -138,6 +139,7 @@ def test_reducing_all_axes_gives_a_scalar(run):
     assert_same_bits(run(lambda x: tj.reduce_sum(x, (0, 1)), np.ones((5, 6))), np.array(30.0))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", SAMPLE_CALLS)
 def test_every_op_on_slices_that_start_one_element_in(rng, name):
     def shifted(x):

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import tenferro_jax as tj
 from tests.backends import lowered_for_cuda, on_kernels, portably
@@ -56,12 +58,16 @@ def draw(rng, name):
     return fn, [random(rng, *kind) for kind in types]
 
 
-def loss(fn):
-    def total(xs):
-        results = [x for x in jax.tree.leaves(fn(*xs)) if x.dtype != bool]
-        return sum(jnp.sum(jnp.abs(x + 0.5) ** 2) for x in results)
+def gradient(fn):
+    """The results serve as their own cotangents."""
 
-    return total
+    def pull_back(xs):
+        results, pullback = jax.vjp(
+            lambda xs: [x for x in jax.tree.leaves(fn(*xs)) if x.dtype != bool], xs
+        )
+        return pullback(results)
+
+    return pull_back
 
 
 @programs
@@ -72,11 +78,54 @@ def test_one_kernel_gives_the_value(run, rng, name):
 
 
 @programs
-def test_gradient_under_vmap(run, rng, name):
+def test_gradient_under_vmap(rng, name):
     fn, operands = draw(rng, name)
     stacked = [np.stack([x, x / 2], -1) for x in operands]
-    actual = run(jax.vmap(jax.grad(loss(tj.fuse(fn))), -1), stacked)
-    assert_close(actual, portably(jax.vmap(jax.grad(loss(fn)), -1), stacked), 1e-6)
+    expected = portably(jax.vmap(gradient(fn), -1), stacked)
+    for backend in (on_kernels, portably):
+        assert_close(backend(jax.vmap(gradient(tj.fuse(fn)), -1), stacked), expected, 1e-6)
+
+
+def test_rounding_and_what_is_made_of_it(run):
+    def fn(x, n):
+        return jnp.round(x), x // 0.75, n**n, n << 3
+
+    operands = np.append(np.arange(-3, 3, 0.25), [2.0**52 + 1, np.inf, np.nan]), np.arange(27) % 7
+    jax.tree.map(
+        np.testing.assert_array_equal, run(tj.fuse(fn), *operands), portably(fn, *operands)
+    )
+
+
+def test_the_gradient_of_a_negative_power_does_not_overflow_early(run):
+    r = np.array([0.02, 50], F32)
+    actual = run(jax.grad(tj.fuse(lambda r: jnp.sum(r**-12))), r)
+    np.testing.assert_allclose(actual, -12 * r.astype(F64) ** -13, rtol=1e-5)
+
+
+def test_cotangents_of_a_dtype_that_we_only_move_add_up(run):
+    triangles = tj.fuse(lambda x: (tj.tril(x), tj.triu(x), x))
+    (actual,) = run(gradient(triangles), [np.ones((2, 2), "float16")])[0]
+    assert_same_bits(actual, np.array([[3, 2], [2, 3]], "float16"))
+
+
+def test_more_sums_than_shared_memory_holds(monkeypatch):
+    def moments(z):
+        return [z, *(jnp.sum(z * k) for k in range(60))]
+
+    z = np.full(5, 1 + 2j)
+    assert_close(on_kernels(tj.fuse(moments), z), [z, *(z.sum() * np.arange(60))])
+    monkeypatch.setenv("TENFERRO_CUDA_ARCH", "sm_90")
+    assert len(tj.explain(tj.fuse(moments), z).kernels) == 2  # one would need 240 KiB of 227
+
+
+def test_reshaping_an_explicitly_sharded_argument():
+    x = np.arange(6.0 * jax.device_count()).reshape(3, -1)
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("x",), (AxisType.Explicit,))):
+        sharded = jax.device_put(x, P(None, "x"))
+        fused = tj.fuse(lambda x: -x.reshape(-1))(sharded)
+        reshaped = tj.reshape(sharded, (x.size,), out_sharding=P("x"))
+    assert_same_bits(np.asarray(fused), -x.ravel())
+    assert_same_bits(np.asarray(reshaped), x.ravel())
 
 
 @pytest.mark.parametrize("name", ["chain", "transposed", "closing sum"])

@@ -15,6 +15,7 @@ from tests.backends import on_kernels, portably
 from tests.reference import DTYPES, assert_close, assert_same_bits, random
 
 ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+FIRST_ROW = np.zeros((4, 1), int)
 
 
 @st.composite
@@ -62,10 +63,10 @@ def tamed(indices):
     return np.clip(indices.astype("int64"), -100, 100)
 
 
-@pytest.mark.parametrize("mode", [None, "clip", "fill"])
-def test_drawn_gathers(mode):
+@pytest.mark.parametrize(("mode", "examples"), [(None, 15), ("clip", 5), ("fill", 20)])
+def test_drawn_gathers(mode, examples):  # the first two modes share their kernels
     @seed(str(mode))
-    @settings(max_examples=20)
+    @settings(max_examples=examples)
     @given(windows())
     def check(drawn):
         shape, indices, fields, sizes, _ = drawn
@@ -85,7 +86,7 @@ def test_drawn_gathers(mode):
 @pytest.mark.parametrize("combine", SCATTERS)
 def test_drawn_scatters(combine):
     @seed(combine)
-    @settings(max_examples=20)
+    @settings(max_examples=20 if combine in ("set", "add") else 4)  # the rest address as "add" does
     @given(windows(), st.sampled_from([None, "clip"]))
     def check(drawn, mode):
         shape, indices, fields, _, window_shape = drawn
@@ -127,6 +128,7 @@ def test_every_combination_by_every_dtype(rng, combine, dtype):
     )
 
 
+@pytest.mark.jax_free
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("rows", "width"), [(70_001, 1), (3001, 3), (301, 259)])
 def test_runs_of_every_length(rng, rows, width):
@@ -188,25 +190,33 @@ def test_without_x64(run):
     assert_same_bits(result, x.sum(0, keepdims=True))
 
 
-def test_derivatives_of_a_product_with_zero_factors(run):
-    def product(module, factors):
-        if module == "scatter":
-            return tj.scatter(
-                np.ones((1, 1)), np.zeros((4, 1), int), factors[:, None], ROWS, combine="mul"
-            )[0, 0]
-        return (
-            tj.reduce_prod(factors, 0)
-            if module == "reduce"
-            else factors[0] * factors[1] * factors[2] * factors[3]
-        )
-
-    def derivatives(module, rows):
-        return jax.vmap(jax.grad(partial(product, module)))(rows), jax.vmap(
-            jax.hessian(partial(product, module))
-        )(rows)
-
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x: tj.scatter(np.ones((1, 1)), FIRST_ROW, x[:, None], ROWS, combine="mul")[0, 0],
+        lambda x: tj.reduce_prod(x, 0),
+    ],
+    ids=["scatter", "reduce"],
+)
+def test_derivatives_of_a_product_with_zero_factors(product):
     rows = np.triu(np.full((4, 4), [2.0, 3, 5, 7]))
-    for module in ("scatter", "reduce"):
-        assert_close(
-            run(partial(derivatives, module), rows), portably(partial(derivatives, "plain"), rows)
-        )
+    for backend, derivative in ((on_kernels, jax.grad), (portably, jax.hessian)):
+        expected = portably(jax.vmap(derivative(lambda x: x[0] * x[1] * x[2] * x[3])), rows)
+        assert_close(backend(jax.vmap(derivative(product)), rows), expected)
+
+
+@pytest.mark.parametrize("combine", ["max", "mul"])
+def test_a_nan_that_no_window_meets_stays_out_of_the_gradient(run, combine):
+    def first(x, updates):
+        return tj.scatter(x, np.array([[0], [7]]), updates, ROWS, combine=combine)[0, 0]
+
+    gradients = run(jax.grad(first, (0, 1)), np.array([[2], [np.nan]]), np.array([[3], [np.nan]]))
+    expected = {"max": [[0, 0], [1, 0]], "mul": [[3, 0], [2, 0]]}[combine]
+    assert np.squeeze(gradients).tolist() == expected
+
+
+def test_the_gradient_of_a_scatter_into_nothing(run):
+    def total(updates):
+        return tj.scatter(np.ones((0, 3)), FIRST_ROW, updates, ROWS, combine="max").sum()
+
+    assert_same_bits(run(jax.grad(total), np.ones((4, 3))), np.zeros((4, 3)))

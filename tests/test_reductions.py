@@ -27,15 +27,15 @@ TWINS = {
     [(name, d) for name in TWINS for d in DTYPES if d.name in tj.capabilities()[name]],
     ids=str,
 )
-def test_every_reduction_by_every_dtype(run, rng, name, dtype):
+def test_every_reduction_by_every_dtype(rng, name, dtype):
     def along_each(reduce, x, empty):
         return reduce(x, (0, 2)), reduce(empty, (1,)), reduce(empty, (0,))
 
     operands = random(rng, (3, 7, 5), dtype), random(rng, (3, 0), dtype)
-    actual = run(partial(along_each, getattr(tj, name)), *operands)
-    assert_close(
-        actual, portably(partial(along_each, TWINS[name]), *operands), 1e-5 * (dtype.kind in "fc")
-    )
+    expected = portably(partial(along_each, TWINS[name]), *operands)
+    for backend in (on_kernels, portably):
+        actual = backend(partial(along_each, getattr(tj, name)), *operands)
+        assert_close(actual, expected, 1e-5 * (dtype.kind in "fc"))
 
 
 def check_sum(rng, shape, axes, dtype):
@@ -44,6 +44,7 @@ def check_sum(rng, shape, axes, dtype):
     assert_einsum(on_kernels(lambda x: tj.reduce_sum(x, axes), x), f"{labels}->{kept}", x)
 
 
+@pytest.mark.jax_free
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("shape", "axes"),
@@ -67,6 +68,7 @@ def test_each_arrangement_of_threads(rng, shape, axes):
     check_sum(rng, shape, axes, "float32")
 
 
+@pytest.mark.jax_free
 @settings(max_examples=50)
 @given(st.lists(EXTENTS, min_size=1, max_size=10), st.data())
 def test_drawn_shapes(shape, data):

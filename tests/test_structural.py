@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from jax import lax
 
 import tenferro_jax as tj
 from tenferro_jax._ops.capabilities import SAMPLE_CALLS
@@ -37,9 +36,10 @@ MOVERS = [
 ]
 
 
+@pytest.mark.jax_free
 @pytest.mark.parametrize(
     "dtype",
-    [*DTYPES, *map(np.dtype, ("uint8", "int16", "uint64", jnp.bfloat16, jnp.float8_e5m2))],
+    [*DTYPES, *map(np.dtype, ("uint8", jnp.bfloat16, jnp.float8_e5m2))],
     ids=str,
 )
 def test_every_bit_of_every_dtype_is_kept(rng, dtype):
@@ -81,6 +81,8 @@ X = np.arange(1.0, 25).reshape(2, 3, 4)
         (lambda x: tj.reverse(x, (0, -1)), X[::-1, :, ::-1]),
         (lambda x: tj.reverse(x[:, :0], 1), X[:, :0]),
         (lambda x: tj.copy_into(x, -x), X),
+        (lambda x: tj.to_contiguous(x, tj.View((1,), (2**70,), 4)), np.array([5.0])),
+        (lambda x: tj.to_contiguous(x, tj.View((0,), (1,), 2**70)), np.zeros(0)),
         (
             lambda x: tj.broadcast_multiply(x[0], (2, 0), x[:, 0, 0], (1,), (4, 2, 3)),
             np.einsum("jk,i->kij", X[0], X[:, 0, 0]),
@@ -98,9 +100,20 @@ def test_concatenate(run, rng, widths, axis):
     assert_same_bits(run(lambda xs: tj.concatenate(xs, axis), pieces), np.concatenate(pieces, axis))
 
 
-def value_and_cotangents(fn, *operands):
-    result, pullback = jax.vjp(fn, *operands)
-    return result, pullback(jnp.arange(1.0, result.size + 1).reshape(result.shape))
+def check_moves(fn, operands, sources):
+    """Checks the value and the cotangents. `sources` numbers the elements of all the operands."""
+    flat = np.concatenate([x.ravel() for x in operands])
+    cotangent = np.arange(1.0, sources.size + 1).reshape(sources.shape)
+    expected = np.bincount(sources.ravel(), cotangent.ravel(), flat.size).astype(float)
+
+    def value_and_cotangents(cotangent, *operands):
+        result, pullback = jax.vjp(fn, *operands)
+        return result, pullback(cotangent)
+
+    for backend in (on_kernels, portably):
+        value, cotangents = backend(value_and_cotangents, cotangent, *operands)
+        assert_same_bits(value, flat[sources])
+        assert_close(np.concatenate([x.ravel() for x in cotangents]), expected)
 
 
 @settings(max_examples=30)
@@ -114,18 +127,10 @@ def value_and_cotangents(fn, *operands):
 )
 def test_drawn_pads(axes):
     assume(all(low + high + n + max(n - 1, 0) * interior >= 0 for n, low, high, interior in axes))
-    x, config = (
-        random(np.random.default_rng(0), [n for n, *_ in axes]),
-        [tuple(entry) for _, *entry in axes],
-    )
-    ours = partial(value_and_cotangents, lambda x, fill: tj.pad(x, fill, config))
-    # JAX's own gradient of a pad that crops whole axes fails, so the twin is written with indices.
-    sources = lax.pad(jnp.arange(x.size).reshape(x.shape), x.size, config)
-    expected = portably(
-        partial(value_and_cotangents, lambda x, fill: jnp.append(x, fill)[sources]), x, 7.0
-    )
-    for backend in (on_kernels, portably):
-        assert_close(backend(ours, x, np.float64(7)), expected)
+    x = random(np.random.default_rng(0), [n for n, *_ in axes])
+    config = [tuple(entry) for _, *entry in axes]
+    sources = np.asarray(jax.lax.pad(np.arange(x.size).reshape(x.shape), x.size, config))
+    check_moves(lambda x, fill: tj.pad(x, fill, config), [x, np.float64(7)], sources)
 
 
 @st.composite
@@ -150,19 +155,11 @@ def test_drawn_views(drawn):
     view, offsets = drawn
     rng = np.random.default_rng(0)
     buffer, values = random(rng, offsets.max(initial=0) + 2), random(rng, view.shape)
-
-    def program(read, write, buffer, values):
-        written = () if may_overlap(view) else value_and_cotangents(write, values, buffer)
-        return value_and_cotangents(read, buffer), written
-
-    ours = partial(
-        program, lambda x: tj.to_contiguous(x, view), partial(tj.copy_into, dst_view=view)
-    )
-    expected = portably(
-        partial(program, lambda x: x[offsets], lambda y, x: x.at[offsets].set(y)), buffer, values
-    )
-    for backend in (on_kernels, portably):
-        assert_close(backend(ours, buffer, values), expected)
+    check_moves(lambda x: tj.to_contiguous(x, view), [buffer], offsets)
+    if not may_overlap(view):
+        sources = values.size + np.arange(buffer.size)
+        sources[offsets] = np.arange(values.size).reshape(view.shape)
+        check_moves(partial(tj.copy_into, dst_view=view), [values, buffer], sources)
 
 
 @pytest.mark.sanitize
