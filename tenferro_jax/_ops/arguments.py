@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
 MOST_AXES = 64
 
@@ -106,14 +105,6 @@ def is_weak(array: jax.Array) -> bool:
 def promoted_type(*arrays: jax.Array) -> tuple[np.dtype, bool]:
     """The common dtype and whether it is weak, as it is for an integer array and a Python float."""
     return jax.dtypes.result_type(*arrays, return_weak_type_flag=True)
-
-
-def unsharded(array: jax.Array) -> jax.Array:
-    """For reshaping, which JAX refuses across an axis that is explicitly sharded."""
-    sharding = jax.typeof(array).sharding
-    return (
-        jax.reshard(array, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else array
-    )
 
 
 def check_same_dtype(

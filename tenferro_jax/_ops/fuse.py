@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from tenferro_jax._ops.arguments import as_dtype, movable, unsharded
+from tenferro_jax._ops.arguments import as_dtype, movable
 from tenferro_jax._ops.fuse_graph import Argument, Coordinate, Following, Reduced, Value, read_jaxpr
 from tenferro_jax._ops.fusion_primitive import Box
+from tenferro_jax._ops.primitive import whole
 from tenferro_jax._plan.fusion import Output
 from tenferro_jax._runtime.device import local_capability
 from tenferro_jax._scalar import Expr, constant
@@ -76,7 +77,7 @@ def _argument(value: Any) -> jax.Array:
             f"fuse: each argument must be an array or a scalar, got {type(value).__name__}. "
             "Bind it with functools.partial before fusing."
         )
-    return unsharded(movable("fuse", "each argument", value))
+    return whole(movable("fuse", "each argument", value))  # JAX cannot reshape across shards
 
 
 def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
