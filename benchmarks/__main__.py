@@ -17,7 +17,7 @@ from benchmarks import checks, timing
 from benchmarks.cases import WORKLOADS, Case, floor_seconds, load_cases
 from benchmarks.compiling import Compiled, Program, compile_ours, compile_xla
 from benchmarks.draw import draw_cases
-from benchmarks.report import GRADIENT, OURS, PYTORCH, XLA, Result, table
+from benchmarks.report import GRADIENT, OURS, PYTORCH, XLA, XLA_GRADIENT, Result, table
 from examples.contract_network import DTYPES, first_line
 
 _PREPARED_AT_ONCE = 12
@@ -64,7 +64,11 @@ def parse_arguments() -> argparse.Namespace:
         metavar="FOLDER",
         help="keep XLA's executables and time-outs here, and reuse them",
     )
-    return parser.parse_args()
+    add("--chart", type=Path, metavar="FILE", help="draw the results too; needs matplotlib")
+    arguments = parser.parse_args()
+    if arguments.chart and not find_spec("matplotlib"):
+        parser.error("--chart needs matplotlib. Run: pip install matplotlib")
+    return arguments
 
 
 def select_cases(arguments: argparse.Namespace) -> list[Case]:
@@ -81,22 +85,25 @@ def select_cases(arguments: argparse.Namespace) -> list[Case]:
 
 
 def compile_all(cases: Sequence[Case], arguments: argparse.Namespace) -> list[Programs]:
-    forward = [Program(case.network) for case in cases]
-    networks = [i for i, case in enumerate(cases) if case.kind == "networks"]
-    singles = [i for i in range(len(cases)) if i not in networks]
-    programs: list[Programs] = [{} for _ in cases]
-    # Few workers for single ops, whose short compile times would show a crowded machine.
-    for i, compiled in zip(singles, compile_ours([forward[i] for i in singles], 3), strict=True):
-        programs[i][OURS] = compiled
-    jobs = [(i, name) for i in networks for name in (OURS, GRADIENT)]
-    ours = compile_ours([Program(cases[i].network, name == GRADIENT) for i, name in jobs])
-    for (i, name), compiled in zip(jobs, ours, strict=True):
-        programs[i][name] = compiled
+    def jobs(forward: str, gradient: str) -> dict[tuple[int, str], Program]:
+        return {
+            (i, name): Program(case.network, name == gradient)
+            for i, case in enumerate(cases)
+            for name in ((forward, gradient) if case.kind == "networks" else (forward,))
+        }
+
+    ours = jobs(OURS, GRADIENT)
+    outcomes: dict[tuple[int, str], Compiled | str] = {}
+    outcomes.update(zip(ours, compile_ours(list(ours.values())), strict=True))
     if "xla" in arguments.peers:
-        tried = [i for i, case in enumerate(cases) if not case.matches(arguments.skip_xla)]
-        outcomes = compile_xla([forward[i] for i in tried], arguments.xla_limit, arguments.keep_xla)
-        for i, by_contestant in enumerate(programs):
-            by_contestant[XLA] = outcomes[tried.index(i)] if i in tried else "left out"
+        theirs = jobs(XLA, XLA_GRADIENT)
+        outcomes.update(dict.fromkeys(theirs, "left out"))
+        tried = {x: job for x, job in theirs.items() if not cases[x[0]].matches(arguments.skip_xla)}
+        compiled = compile_xla(list(tried.values()), arguments.xla_limit, arguments.keep_xla)
+        outcomes.update(zip(tried, compiled, strict=True))
+    programs: list[Programs] = [{} for _ in cases]
+    for (i, name), outcome in outcomes.items():
+        programs[i][name] = outcome
     return programs
 
 
@@ -131,7 +138,7 @@ def measure(
             print(f"{case}: PyTorch: {first_line(error)}", file=sys.stderr)
 
     for name, runner in list(runners.items()):
-        if name != GRADIENT:
+        if name not in (GRADIENT, XLA_GRADIENT):
             right = checks.agrees(case, runner.sample(inputs.positions), expected)
         else:
             try:
@@ -173,6 +180,8 @@ def main() -> None:
         print(f"{case}: {results[-1].time(OURS)} ms", file=sys.stderr)
     for _, group in groupby(results, lambda result: result.case.kind):
         print("", *table(list(group)), sep="\n")
+    if arguments.chart:
+        import_module("benchmarks.chart").draw_chart(results, device.device_kind, arguments.chart)
     if wrong := [str(result.case) for result in results if result.wrong & {OURS, GRADIENT}]:
         sys.exit(f"wrong results: {', '.join(wrong)}")
 

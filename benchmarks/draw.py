@@ -20,7 +20,6 @@ def draw_cases(seed: int) -> Iterator[Case]:
         yield from kind(random)
     yield _with_path("circuit", random_circuit(24, 8, np.random.default_rng(seed))[0])
     yield _with_path("lattice", _lattice(random))
-    yield gates_on_a_state(random)
 
 
 def _permutations(random: Random) -> Iterator[Case]:
@@ -137,7 +136,7 @@ def _lattice(random: Random) -> Network:
     return Network(random.choice(DTYPES), list(sites.values()), [], [bond] * len(bonds))
 
 
-def gates_on_a_state(random: Random, qubits: int = 28, depth: int = 10) -> Case:
+def gates_on_a_state(random: Random, qubits: int, depth: int) -> Case:
     """Layers of two-qubit gates, each on a fresh pairing of the qubits, applied in gate order."""
     wires = list(range(qubits))
     inputs, labels = [list(wires)], qubits

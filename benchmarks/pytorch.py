@@ -1,6 +1,6 @@
 """PyTorch as a peer: one torch.einsum for each step of the path, replayed as a CUDA graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from string import ascii_letters
 from typing import Any
 
@@ -31,20 +31,28 @@ def _sample(result: Any, positions: np.ndarray) -> np.ndarray:
 
 
 def graph_runner(network: Network, operands: Sequence[jax.Array]) -> Runner:
-    torch.cuda.empty_cache()
     tensors = [torch.from_dlpack(operand) for operand in operands]
-    _contract(network, tensors)  # what PyTorch refuses, it must refuse outside a capture
+    return replayed(lambda: _contract(network, tensors))
+
+
+def replayed(compute: Callable[[], Any]) -> Runner:
+    torch.cuda.empty_cache()
+    compute()  # what PyTorch refuses, it must refuse outside a capture
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        result = _contract(network, tensors)
+        result = compute()
 
     def repeat(times: int) -> None:
         for _ in range(times):
             graph.replay()
         torch.cuda.synchronize()
 
+    def sample(positions: np.ndarray, _inputs: Any = compute) -> np.ndarray:
+        """Holds on to `compute`, whose tensors the graph reads."""
+        return _sample(result, positions)
+
     repeat(1)
-    return Runner(repeat, lambda positions: _sample(result, positions))
+    return Runner(repeat, sample)
 
 
 def reference(network: Network, tensors: Sequence[np.ndarray], positions: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from benchmarks.cases import Case
 from benchmarks.compiling import Compiled
 
 OURS, GRADIENT, XLA, PYTORCH = "ours", "gradient", "XLA", "PyTorch"
+XLA_GRADIENT = "XLA gradient"
 
 
 @dataclass
@@ -35,6 +36,9 @@ class Result:
         times = self.compiled[name].seconds, self.compiled[name].cached_seconds
         return " / ".join(f"{seconds:.2f}" for seconds in times if seconds is not None)
 
+    def temporaries(self, name: str) -> str:
+        return f"{self.compiled[name].temporary_bytes / 1e6:.0f}" if name in self.compiled else ""
+
     def cells(self) -> dict[str, str]:
         ours = self.seconds[OURS]
         return {
@@ -45,11 +49,22 @@ class Result:
             PYTORCH: self.time(PYTORCH),
             XLA: self.time(XLA),
             "Speed-up": f"{self.best_peer / ours:.2f}" if self.best_peer else "",
-            "Temp. MB": f"{self.compiled[OURS].temporary_bytes / 1e6:.0f}",
+            "Temp. MB": self.temporaries(OURS),
             "Compile s": self.compile_times(OURS),
             "XLA compile s": self.compile_times(XLA),
-            "With gradient": self.time(GRADIENT),
-            "Its compile s": self.compile_times(GRADIENT),
+        }
+
+    def gradient_cells(self) -> dict[str, str]:
+        seconds = self.seconds.get(GRADIENT)
+        return {
+            "With gradient": self.case.name,
+            "Ours": self.time(GRADIENT),
+            "Times forward": f"{seconds / self.seconds[OURS]:.1f}" if seconds else "",
+            XLA: self.time(XLA_GRADIENT),
+            "Temp. MB": self.temporaries(GRADIENT),
+            "XLA temp. MB": self.temporaries(XLA_GRADIENT),
+            "Compile s": self.compile_times(GRADIENT),
+            "XLA compile s": self.compile_times(XLA_GRADIENT),
         }
 
 
@@ -72,6 +87,9 @@ def table(results: Sequence[Result]) -> Iterator[str]:
     yield _summary("Share of the floor", [r.floor / r.seconds[OURS] for r in results], ".0%")
     if gains := [r.best_peer / r.seconds[OURS] for r in results if r.best_peer]:
         yield _summary("Speed-up over the best peer", gains, ".2f")
+    if differentiated := [result for result in results if GRADIENT in result.compiled]:
+        yield ""
+        yield from markdown([result.gradient_cells() for result in differentiated])
 
 
 def _summary(title: str, values: Sequence[float], form: str) -> str:

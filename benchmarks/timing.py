@@ -63,6 +63,13 @@ def time_together(runners: Mapping[str, Runner], loop_seconds: float = 0.025) ->
     return {name: median(times[name] for times in rounds) for name in runners}
 
 
+def time_once(runner: Runner) -> float:
+    """For a contestant that has run before, and is too slow to be timed in loops."""
+    start = time.perf_counter()
+    runner.repeat(1)
+    return time.perf_counter() - start
+
+
 def _random(shape: tuple[int, ...], dtype: str) -> jax.Array:
     """Random data, because a GPU draws less power, and so runs faster, on constants."""
     real = np.finfo(dtype).dtype
