@@ -3,12 +3,12 @@
 from tenferro_jax._codegen.source import Launch, Members, c_type, kernel_source
 from tenferro_jax._plan.direct import THREADS
 from tenferro_jax._plan.problem import Role
-from tenferro_jax._plan.small_steps import BUFFERS, SmallSteps
+from tenferro_jax._plan.small_steps import BUFFERS, MOST_AXES, SmallSteps
 
 _FIXED_SHARED_BYTES = 5 * 1024 + 256
 _BYTES_PER_TERM = 8
-_BYTES_IN_FLIGHT = 64  # for each thread and factor
-_BLOCKS_PER_SM = 4
+_BYTES_IN_FLIGHT = 96  # for each thread and factor
+_BLOCKS_PER_SM = 3
 
 
 def small_steps_launch(kernel: SmallSteps) -> Launch:
@@ -17,6 +17,7 @@ def small_steps_launch(kernel: SmallSteps) -> Launch:
     members: Members = {
         "kThreads": THREADS,
         "kBuffers": BUFFERS,
+        "kMostAxes": MOST_AXES,
         "kFixedSharedBytes": _FIXED_SHARED_BYTES,
         "kBytesInFlight": _BYTES_IN_FLIGHT,
         "Real": c_type(problems[0].arithmetic.real_dtype),
@@ -25,7 +26,7 @@ def small_steps_launch(kernel: SmallSteps) -> Launch:
     parameters = {
         "steps": "const SmallStep*",
         "axes": "const DirectAxis*",
-        "step_of_block": "const u16*",
+        "blocks": "const BlockEntry*",
         "buffers": "const __grid_constant__ BufferList<P::kBuffers>",
     }
     most_terms = max(problem.extents[Role.DEPTH] for problem in problems)

@@ -15,7 +15,13 @@ namespace tenferro {
 
 // out = lhs . rhs + addend. If only one factor is complex, it is lhs.
 struct SmallStep {
-  enum Flag : u32 { kLhsComplex = 1, kRhsComplex = 2, kOutComplex = 4, kAdds = 8 };
+  enum Flag : u32 {
+    kLhsComplex = 1,
+    kRhsComplex = 2,
+    kOutComplex = 4,
+    kAdds = 8,
+    kLanesAdjacent = 16,  // Otherwise adjacent threads take adjacent elements of the result.
+  };
 
   u64 lhs, rhs, addend, out;  // Addresses in the buffer list, in bytes.
   u32 cold_bytes[2];          // The size of each factor that comes from outside the launch.
@@ -24,8 +30,13 @@ struct SmallStep {
   u32 first_block;
   u32 outputs, terms;  // Elements of the result, and products in each.
   u32 lanes;           // Threads that share one sum: a power of two.
-  u32 first_axis, kept_rank, rank;
+  u32 rounds;          // Elements of the result for each thread; 1 if there are several lanes.
+  u32 kept_rank, rank;
   u32 flags;
+};
+
+struct alignas(4) BlockEntry {
+  u16 step, first_axis;
 };
 
 template <class P>
@@ -40,7 +51,7 @@ class SmallStepBlock {
   struct alignas(16) Shared {
     Sum sums[P::kThreads];
     SmallStep step;
-    DirectAxis axes[32];
+    DirectAxis axes[P::kMostAxes];
     u32 ticket;
     // The offsets of every term follow.
   };
@@ -48,15 +59,19 @@ class SmallStepBlock {
 
  public:
   // The counters are one for the tickets, then one for each step.
-  TF_INLINE SmallStepBlock(const SmallStep* steps, const DirectAxis* axes, const u16* step_of_block,
+  TF_INLINE SmallStepBlock(const SmallStep* steps, const DirectAxis* axes, const BlockEntry* blocks,
                            u32* counters)
       : done_(counters + 1) {
-    if (threadIdx.x == 0) shared().ticket = atomicAdd(counters, 1u);
+    if (threadIdx.x == 0) {
+      prefetch(blocks + blockIdx.x);  // The ticket will be close to it.
+      shared().ticket = atomicAdd(counters, 1u);
+    }
     __syncthreads();
-    number_ = step_of_block[shared().ticket];
-    const SmallStep& step = steps[number_];
-    if (threadIdx.x < step.rank) shared().axes[threadIdx.x] = axes[step.first_axis + threadIdx.x];
-    if (threadIdx.x == P::kThreads - 1) shared().step = step;
+    const BlockEntry entry = blocks[shared().ticket];
+    number_ = entry.step;
+    if (threadIdx.x < P::kMostAxes)
+      shared().axes[threadIdx.x] = axes[entry.first_axis + threadIdx.x];
+    if (threadIdx.x == P::kThreads - 1) shared().step = steps[number_];
     __syncthreads();
   }
 
@@ -68,11 +83,12 @@ class SmallStepBlock {
     warm_up(lhs, step.cold_bytes[0], block);
     warm_up(rhs, step.cold_bytes[1], block);
 
-    const u32 outputs_per_block = P::kThreads / step.lanes;
-    const u32 lane = threadIdx.x / outputs_per_block;
-    const u32 output = block * outputs_per_block + threadIdx.x % outputs_per_block;
-    const bool exists = output < step.outputs;
-    const Offsets start = offsets_of(output, 0, step.kept_rank);
+    const u32 slots = P::kThreads / step.lanes;
+    const bool lanes_adjacent = step.flags & SmallStep::kLanesAdjacent;
+    const u32 lane = lanes_adjacent ? threadIdx.x % step.lanes : threadIdx.x / slots;
+    const u32 slot = lanes_adjacent ? threadIdx.x / step.lanes : threadIdx.x % slots;
+    u32 output = block * step.rounds * slots + slot;
+    Offsets start = offsets_of(output, 0, step.kept_rank);
     for (u32 term = threadIdx.x; term < step.terms; term += P::kThreads) {
       term_offsets()[term] = offsets_of(term, step.kept_rank, step.rank);
     }
@@ -82,15 +98,21 @@ class SmallStepBlock {
     }
     __syncthreads();
 
-    Sum sum = exists ? any_partial_sum(lhs, rhs, start, lane) : Sum{};
-    if (step.lanes > 1) {
-      shared().sums[threadIdx.x] = sum;
-      fold_copies<P::kThreads>(shared().sums, step.lanes, outputs_per_block);
-      sum = shared().sums[threadIdx.x];
-    }
-    if (exists && lane == 0) {
-      step.flags& SmallStep::kOutComplex ? store<Sum>(buffers, output, sum)
-                                         : store<Real>(buffers, output, sum);
+    for (u32 round = 1;; ++round) {
+      const bool exists = output < step.outputs;
+      Sum sum = exists ? any_partial_sum(lhs, rhs, start, lane) : Sum{};
+      if (step.lanes > 1) {
+        shared().sums[lane * slots + slot] = sum;
+        fold_copies<P::kThreads>(shared().sums, step.lanes, slots);
+        sum = shared().sums[slot];
+      }
+      if (exists && lane == 0) {
+        step.flags& SmallStep::kOutComplex ? store<Sum>(buffers, output, sum)
+                                           : store<Real>(buffers, output, sum);
+      }
+      if (round == step.rounds) break;
+      output += slots;
+      start = offsets_of(output, 0, step.kept_rank);
     }
     __syncthreads();
     if (threadIdx.x == 0) announce(done_ + number_);
@@ -167,10 +189,10 @@ class SmallStepBlock {
 };
 
 template <class P>
-TF_INLINE void small_steps(const SmallStep* steps, const DirectAxis* axes, const u16* step_of_block,
+TF_INLINE void small_steps(const SmallStep* steps, const DirectAxis* axes, const BlockEntry* blocks,
                            const BufferList<P::kBuffers>& buffers) {
   u32* const counters = static_cast<u32*>(buffers.buffers[P::kBuffers - 1]);
-  SmallStepBlock<P>(steps, axes, step_of_block, counters).run(buffers);
+  SmallStepBlock<P>(steps, axes, blocks, counters).run(buffers);
 }
 
 }  // namespace tenferro

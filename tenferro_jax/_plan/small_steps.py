@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenferro_jax._plan.direct import THREADS, is_small, packed_axis
+from tenferro_jax._plan.direct import PACKED_AXIS, THREADS, is_small, packed_axis
 from tenferro_jax._plan.problem import LHS, OUT, RHS, Axis, Contraction, Role
 from tenferro_jax._plan.target import Target
 from tenferro_jax._plan.tiles import ceil_div, memory_order
 
 BUFFERS = 480  # their addresses fit 4 KiB of kernel parameters
 ARENA = BUFFERS - 2  # a position among them; the counters come last
+MOST_AXES = 24  # of a step
 
 _MOST_TERMS = 4096  # their offsets are kept in shared memory
 _FEW_TERMS = 4
 
 _STEP = struct.Struct("<4Q16I")  # SmallStep
-_LHS_COMPLEX, _RHS_COMPLEX, _OUT_COMPLEX, _ADDS = 1, 2, 4, 8
 
 
 class Place(NamedTuple):
@@ -28,11 +28,16 @@ class Place(NamedTuple):
     writer: int | None = None  # the step of the same launch that must finish first
 
 
+class Threads(NamedTuple):
+    lanes: int  # threads that share the sum of one element
+    rounds: int  # elements for each thread
+
+
 class SmallStep(NamedTuple):
     """out = lhs . rhs + addend"""
 
     problem: Contraction
-    lanes: int  # threads that share the sum of one element
+    threads: Threads
     lhs: Place
     rhs: Place
     addend: Place | None
@@ -40,7 +45,8 @@ class SmallStep(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.problem.elements(OUT) * self.lanes, THREADS)
+        lanes, rounds = self.threads
+        return ceil_div(self.problem.elements(OUT) * lanes, rounds * THREADS)
 
 
 @dataclass(frozen=True)
@@ -61,25 +67,27 @@ class SmallSteps:
         return sum(step.problem.flops for step in self.steps)
 
     def tables(self) -> dict[str, np.ndarray]:
-        rows, first_block = [], 0
-        axes: list[bytes] = []
-        for step in self.steps:
-            step = _complex_side_first(step)
-            rows.append(_row(self.steps, step, first_block, first_axis=len(axes)))
-            axes += map(packed_axis, _walked_axes(step.problem))
+        rows, entries, first_block = [], [], 0
+        axes: list[Axis] = []
+        for number, step in enumerate(map(_complex_side_first, self.steps)):
+            rows.append(_row(self.steps, step, first_block))
+            entries.append((number, len(axes)))
+            axes += _walked_axes(step.problem)
             first_block += step.blocks
-        numbers = np.arange(len(self.steps), dtype=np.uint16)
+        padding = bytes(MOST_AXES * PACKED_AXIS.size)  # a block loads axes before it knows how many
+        blocks = np.repeat(np.array(entries, np.uint16), [step.blocks for step in self.steps], 0)
         return {
             "steps": np.frombuffer(b"".join(rows), np.uint64),
-            "axes": np.frombuffer(b"".join(axes) or bytes(8), np.uint64),
-            "step of block": np.repeat(numbers, [step.blocks for step in self.steps]),
+            "axes": np.frombuffer(b"".join(map(packed_axis, axes)) + padding, np.uint64),
+            "blocks": blocks.view(np.uint32),
         }
 
 
-def _row(steps: Sequence[SmallStep], step: SmallStep, first_block: int, first_axis: int) -> bytes:
+def _row(steps: Sequence[SmallStep], step: SmallStep, first_block: int) -> bytes:
     problem = step.problem
     inputs = step.lhs, step.rhs, step.addend or Place(0)
-    flags = zip((_LHS_COMPLEX, _RHS_COMPLEX, _OUT_COMPLEX), problem.arithmetic.dtypes, strict=True)
+    lhs, rhs, out = (dtype.kind == "c" for dtype in problem.arithmetic.dtypes)
+    flags = lhs, rhs, out, step.addend is not None, _sums_along_memory(problem)  # SmallStep::Flag
     return _STEP.pack(
         *(place.buffer << 48 | place.offset for place in (*inputs, step.out)),
         *(problem.tensor_bytes[t] * (inputs[t].writer is None) for t in (LHS, RHS)),
@@ -88,11 +96,10 @@ def _row(steps: Sequence[SmallStep], step: SmallStep, first_block: int, first_ax
         first_block,
         problem.elements(OUT),
         problem.extents[Role.DEPTH],
-        step.lanes,
-        first_axis,
+        *step.threads,
         len(problem.axes) - len(problem.axes_in(Role.DEPTH)),
         len(problem.axes),
-        sum(flag for flag, dtype in flags if dtype.kind == "c") + _ADDS * bool(step.addend),
+        sum(flag << bit for bit, flag in enumerate(flags)),
     )
 
 
@@ -103,19 +110,19 @@ def shared_real_dtype(problem: Contraction) -> np.dtype | None:
         is_small(problem)
         and problem.extents[Role.DEPTH] <= _MOST_TERMS
         and problem.elements(OUT) == problem.sizes[OUT]
+        and len(problem.axes) <= MOST_AXES
         and max(problem.tensor_bytes) < 1 << 31
     )
     return real if fits and others == [real, real] else None
 
 
-def lanes_for(problem: Contraction, target: Target) -> int:
+def threads_for(outputs: int, terms: int, target: Target) -> Threads:
     """At most a block for each multiprocessor, so that the next steps are resident and waiting."""
-    outputs, terms = problem.elements(OUT), problem.extents[Role.DEPTH]
-    most = min(THREADS, target.multiprocessors * THREADS // outputs)
+    threads = target.multiprocessors * THREADS
     lanes = 1
-    while 2 * lanes <= most and _FEW_TERMS * lanes < terms:
+    while 2 * lanes <= min(THREADS, threads // outputs) and _FEW_TERMS * lanes < terms:
         lanes *= 2
-    return lanes
+    return Threads(lanes, ceil_div(outputs, threads))
 
 
 def _complex_side_first(step: SmallStep) -> SmallStep:
@@ -125,9 +132,18 @@ def _complex_side_first(step: SmallStep) -> SmallStep:
     return step._replace(problem=step.problem.swapped(), lhs=step.rhs, rhs=step.lhs)
 
 
+def _larger_factor(problem: Contraction) -> int:
+    return LHS if problem.tensor_bytes[LHS] >= problem.tensor_bytes[RHS] else RHS
+
+
+def _sums_along_memory(problem: Contraction) -> bool:
+    """Whether threads that share a sum read closer together than those that do not."""
+    summed = [problem.axes[i] for i in problem.axes_in(Role.DEPTH)]
+    return any(axis.strides[_larger_factor(problem)] == 1 for axis in summed)
+
+
 def _walked_axes(problem: Contraction) -> list[Axis]:
-    """The result's axes, then the summed ones; neighbouring threads read neighbouring elements."""
-    larger = LHS if problem.tensor_bytes[LHS] >= problem.tensor_bytes[RHS] else RHS
+    """The result's axes, then the summed ones."""
     kept = problem.axes_in(Role.BATCH, Role.ROW, Role.COLUMN)
-    summed = memory_order(problem.axes, larger, problem.axes_in(Role.DEPTH))
+    summed = memory_order(problem.axes, _larger_factor(problem), problem.axes_in(Role.DEPTH))
     return [problem.axes[i] for i in (*kept, *summed)]

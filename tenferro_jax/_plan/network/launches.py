@@ -5,13 +5,14 @@ from collections import Counter
 import numpy as np
 
 from tenferro_jax._plan.direct import Direct
+from tenferro_jax._plan.problem import Role
 from tenferro_jax._plan.small_steps import (
     ARENA,
     Place,
     SmallStep,
     SmallSteps,
-    lanes_for,
     shared_real_dtype,
+    threads_for,
 )
 from tenferro_jax._plan.steps import Buffer, Constant, Plan, Step
 from tenferro_jax._plan.target import KIB, Target
@@ -137,9 +138,8 @@ class _Group:
                 arena_bytes += round_up(out.bytes, _ALIGNMENT)
             lhs, rhs, addend = _operands(step)
             operands = places[lhs], places[rhs], places[addend] if addend else None
-            small.append(
-                SmallStep(problem, lanes_for(problem, target), *operands, places[out.name])
-            )
+            threads = threads_for(out.size, problem.extents[Role.DEPTH], target)
+            small.append(SmallStep(problem, threads, *operands, places[out.name]))
 
         name = steps[0].writes[0].name
         scratch = (

@@ -10,10 +10,12 @@ from typing import NamedTuple
 from tenferro_jax._plan.contract import estimated_seconds
 from tenferro_jax._plan.network.tree import Labels, Tree
 from tenferro_jax._plan.problem import Arithmetic, contraction_of
+from tenferro_jax._plan.small_steps import threads_for
 from tenferro_jax._plan.target import Target
 
 _BEAM = 2
 _LEAST_SEARCHED = 1 << 18  # elements; the order of a smaller tensor makes little difference
+_MANY_LANES = 8  # threads that share a sum; from here on they are the adjacent ones
 _MATRIX_SIDE = 64  # from here on a step is likely to go to cuBLAS
 
 
@@ -34,7 +36,9 @@ def axis_orders(tree: Tree, allow_tf32: bool, target: Target) -> dict[int, Label
     while stack:
         node, choice = stack.pop()
         orders[node] = choice.order
-        stack += zip(tree.children.get(node, ()), choice.operands, strict=True)
+        if node in tree.children:
+            operands = choice.operands if search.is_large(node) else search.for_small(node, choice)
+            stack += zip(tree.children[node], operands, strict=True)
     return orders
 
 
@@ -49,10 +53,30 @@ class _Search:
         }
         self._last_use |= {x: len(tree.legs) + i for i, x in enumerate(tree.output)}
 
+    def is_large(self, step: int) -> bool:
+        tree = self._tree
+        largest = max(tree.sizes[node] for node in (step, *tree.children[step]))
+        return largest >= _LEAST_SEARCHED and not tree.is_empty
+
+    def for_small(self, step: int, choice: _Choice) -> tuple[_Choice, ...]:
+        """A small step's operands, reordered so that adjacent threads read adjacent elements."""
+        tree, children = self._tree, self._tree.children[step]
+        depth = tree.sides(*(tree.legs[child] for child in children)).depth
+        lanes = threads_for(max(1, tree.sizes[step]), depth, self._target).lanes
+        free = [x in tree.children and not self.is_large(x) for x in children]
+        model = choice.operands[free[0]].order  # one that cannot change, if there is one
+        summed = tuple(label for label in model if label not in choice.order)
+        wanted = choice.order + summed if lanes >= _MANY_LANES else summed + choice.order
+        return tuple(
+            operand._replace(order=tuple(x for x in dict.fromkeys(wanted) if x in operand.order))
+            if is_free
+            else operand
+            for operand, is_free in zip(choice.operands, free, strict=True)
+        )
+
     def beam(self, node: int, larges: list[_Choice], smalls: list[_Choice]) -> list[_Choice]:
         tree = self._tree
-        involved = (node, *tree.children[node])
-        if max(tree.sizes[x] for x in involved) < _LEAST_SEARCHED or 0 in tree.extents:
+        if not self.is_large(node):
             order = next(self._orders(node, larges[0].order, smalls[0].order))
             return [_Choice(larges[0].seconds + smalls[0].seconds, order, (larges[0], smalls[0]))]
 

@@ -21,11 +21,12 @@ from tenferro_jax._plan.target import Target
 from tenferro_jax._plan.tiles import ceil_div
 
 _LEAST_STEM = 1 << 15  # elements; below it a step's time is all latency
-_STEM_PER_FACTOR = 16  # a product of factors stays this much smaller than the stem
-_LARGEST_FACTOR = 1 << 17
+_STEM_PER_FACTOR = 8  # a product of factors stays this much smaller than the stem
+_LARGEST_FACTOR = 1 << 20
 _LONGEST_RUN = 24
 _WINDOW = 64  # how far ahead to look for a factor that can be absorbed early
-_JOINING_SECONDS = 0.3e-6  # for two factors, in a launch that many such steps share
+_SMALL_FACTOR = 1 << 14
+_JOINING_SECONDS = 0.3e-6  # for two small factors, in a launch that many such steps share
 _SHARE_OF_PEAK = 0.7
 _TYPICAL_RUN = 256  # elements that lie inside the summed axes
 
@@ -40,7 +41,7 @@ class _Part(NamedTuple):
 
 def with_fused_stems(tree: Tree, allow_tf32: bool, target: Target) -> Tree:
     """No tensor of the new tree is larger than the old tree's largest."""
-    if max(tree.sizes) < _LEAST_STEM or 0 in tree.extents:
+    if max(tree.sizes) < _LEAST_STEM or tree.is_empty:
         return tree
     fused = tree.unjoined()
     planner = _Planner(fused, allow_tf32, target)
@@ -101,6 +102,11 @@ class _Planner:
         arithmetic = Arithmetic(dtypes, allow_tf32=self._allow_tf32)
         return self._tree.sides(stem.legs, factor.legs), arithmetic, self._target
 
+    def _joining_seconds(self, a: _Part, b: _Part, product: _Part) -> float:
+        if max(a.size, b.size, product.size) <= _SMALL_FACTOR:
+            return _JOINING_SECONDS
+        return _rough_seconds(*self._pass(a, b))
+
     def _gathered(self, stem: _Part, factors: Sequence[int]) -> Iterator[int]:
         """An order in which factors that share labels are neighbours.
 
@@ -131,23 +137,24 @@ class _Planner:
     def _cut(self, start: _Part, factors: Sequence[int]) -> tuple[float, list[list[int]]]:
         """The fastest division of factors that keep their order, and its time."""
         stem = self._stem(start, factors)
-        # The passes that end at each place: where they begin, and their product of factors.
-        ending: list[list[tuple[int, _Part]]] = [[] for _ in stem]
+        # The passes that end at each place: where they begin, their factor, and its making's time.
+        ending: list[list[tuple[int, _Part, float]]] = [[] for _ in stem]
         for first, factor in enumerate(factors):
-            product = self._part(factor)
-            ending[first + 1].append((first, product))
+            product, joining = self._part(factor), 0.0
+            ending[first + 1].append((first, product, joining))
             for last in range(first + 1, min(len(factors), first + _LONGEST_RUN)):
-                product = self._with(product, factors[last])
+                earlier, product = product, self._with(product, factors[last])
                 if product.size > _LARGEST_FACTOR:
                     break
+                joining += self._joining_seconds(earlier, self._part(factors[last]), product)
                 if product.size <= _largest_factor(stem[last]):
-                    ending[last + 1].append((first, product))
+                    ending[last + 1].append((first, product, joining))
 
         seconds, begins = [0.0] + [inf] * len(factors), [0] * len(stem)
         for end, passes in enumerate(ending):
             bounded = []
-            for first, product in passes:
-                before = seconds[first] + (end - first - 1) * _JOINING_SECONDS
+            for first, product, joining in passes:
+                before = seconds[first] + joining
                 step = self._pass(stem[first], product)
                 bounded.append((before + _least_seconds(*step), -first, before, step))
             for least, negated, before, step in sorted(bounded, key=lambda option: option[:2]):

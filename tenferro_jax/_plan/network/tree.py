@@ -33,6 +33,7 @@ class Tree:
         dtype: np.dtype,
     ) -> None:
         self.inputs, self.output, self.extents, self.dtype = inputs, output, extents, dtype
+        self.is_empty = 0 in extents
         self._ends = Counter(label for labels in (*inputs, output) for label in set(labels))
         self.legs: list[Legs] = [{x: 1 for x in term if self._ends[x] > 1} for term in inputs]
         self.sizes = [self.size(legs) for legs in self.legs]
