@@ -39,6 +39,25 @@ CALLS = {
     "overlapping view": lambda x, y: tj.to_contiguous(x, tj.View((4, 4), (1, -1), 3)),
 }
 DIFFERENTIABLE = [name for name in CALLS if name not in ("compare", "sign")]
+# These differ from ops that remain only in their row of the scalar table, which no transform but
+# differentiation reads. test_elementwise.py checks every row's derivatives.
+LIKE_OTHERS = [
+    "sub",
+    "neg",
+    "minimum",
+    "log",
+    "sin",
+    "cos",
+    "tanh",
+    "sqrt",
+    "rsqrt",
+    "expm1",
+    "log1p",
+]
+
+
+def one_of_a_kind(names):
+    return [name for name in names if name not in LIKE_OTHERS]
 
 
 def operands_for(rng, name):
@@ -103,7 +122,7 @@ def test_the_op_and_its_gradient_lower_to_our_calls_alone(rng, name):
     assert {"custom_call"} <= operations(text) <= allowed
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", one_of_a_kind(DIFFERENTIABLE))
 def test_gradients_to_second_order(rng, name):
     x, y = operands_for(rng, name)
     check_grads(jax.jit(CALLS[name]), (x, y), order=2, eps=1e-6)
@@ -152,7 +171,7 @@ def test_vmap_over_indices(run, rng, in_axes):
     )
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", one_of_a_kind(DIFFERENTIABLE))
 def test_gradient_of_shard_map_and_checkpoint(rng, name):
     mesh = jax.make_mesh((jax.device_count(),), ("x",), (AxisType.Auto,))
     x, y = operands_for(rng, name)
@@ -237,7 +256,9 @@ def test_every_generator_compiles_without_spills(capability):
     def program(z, flags, rows):
         chain = tj.fuse(lambda z: jnp.tanh(z) ** z.T / jnp.sqrt(z))(z)
         largest = tj.reduce_max(tj.abs(z), 0), tj.reduce_sum(z, (0, 1))
-        return chain, largest, tj.minimum(flags, flags), tj.scatter(z, rows, z, ROWS)
+        network = tj.einsum("a,a,a,a", *[z[0]] * 4)
+        of_flags = tj.minimum(flags, flags), tj.reduce_max(flags, 0)
+        return chain, largest, of_flags, tj.scatter(z, rows, z, ROWS), network
 
     operands = (
         array(500, 500, dtype="complex64"),
@@ -254,4 +275,4 @@ def test_every_generator_compiles_without_spills(capability):
                     launch = launch_of(step.kernel)
                     assert not compile_source(launch.source, target.arch, launch.options).spills
                     kinds.add(launch.name.removeprefix("tenferro_"))
-    assert kinds == {"map", "tiled_map", "reduce", "summarise_rows", "scatter"}
+    assert kinds == {"map", "tiled_map", "reduce", "summarise_rows", "scatter", "small_steps"}

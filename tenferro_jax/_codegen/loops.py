@@ -106,7 +106,7 @@ def reduce_launch(kernel: Reduce) -> Launch:
         ),
         grid=(kernel.blocks, kernel.parts, 1),
         threads=threads,
-        shared_bytes=threads * kernel.repeats * kernel.totals_bytes,
+        shared_bytes=kernel.shared_bytes,
         constants=tuple(struct.pack("<Q", count) for count in counts),
         options=OPTIONS,
     )

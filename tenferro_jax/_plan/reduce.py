@@ -47,6 +47,10 @@ class Reduce(LoopKernel):
     def totals_bytes(self) -> int:
         return _totals_dtype(self.loop).itemsize
 
+    @property
+    def shared_bytes(self) -> int:
+        return THREADS * self.repeats * self.totals_bytes
+
 
 def _has_aligned_rows_of_bytes(loop: Loop) -> bool:
     """Bytes are booleans, so the order in which their terms are joined changes nothing."""

@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from numpy.lib.stride_tricks import as_strided
 from tenferro_jax._codegen import headers, launch_of
 from tenferro_jax._plan.gemm import Gemm, Operation
 from tenferro_jax._plan.scatter import Sort
+from tenferro_jax._runtime.device import current_target
 
 HERE = Path(__file__).parent
 GUARD_BYTES = 4096
@@ -93,7 +95,10 @@ def run_step(step, buffers):
 def _launch(launch, buffers):
     launcher = _launcher()
     entry = f'extern "C" void entry(void** parameters) {{ shim_call({launch.name}, parameters); }}'
-    kernel = ctypes.CDLL(_build(f'#include "hardware.cuh"\n{launch.source}{entry}')).entry
+    assert current_target().resident_blocks(launch.threads, launch.shared_bytes, registers=1)
+    # The launcher has loaded the C library already, and linking to it takes a third of the time.
+    bare = ["-nostdlib"] if sys.platform == "linux" else []
+    kernel = ctypes.CDLL(_build(f'#include "hardware.cuh"\n{launch.source}{entry}', *bare)).entry
     # As in the handler, the addresses lie side by side, so the last parameter may be an array.
     addresses = np.array([buffer.address if buffer else 0 for buffer in buffers], np.uintp)
     constants = [ctypes.create_string_buffer(constant) for constant in launch.constants]
