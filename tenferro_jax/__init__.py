@@ -1,6 +1,6 @@
 """Tensor ops for JAX on shape-specialised CUDA kernels."""
 
-from tenferro_jax import cuda
+from tenferro_jax import cuda, sparse
 from tenferro_jax._interop import accelerate, autoray_backend
 from tenferro_jax._ops.capabilities import capabilities
 from tenferro_jax._ops.contract import contract, dot_general, matmul, tensordot, vdot
@@ -33,6 +33,7 @@ from tenferro_jax._ops.elementwise import (
 )
 from tenferro_jax._ops.explain import explain
 from tenferro_jax._ops.fuse import fuse
+from tenferro_jax._ops.grouped import GemmJob, grouped_gemm, grouped_matmul
 from tenferro_jax._ops.indexing import dynamic_slice, dynamic_update_slice, gather, scatter
 from tenferro_jax._ops.reductions import (
     reduce_max,
@@ -61,6 +62,7 @@ from tenferro_jax._runtime.calls import register_targets as _register_targets
 __version__ = "0.1.0"
 
 __all__ = [
+    "GemmJob",
     "View",
     "abs",
     "accelerate",
@@ -90,6 +92,8 @@ __all__ = [
     "extract_diagonal",
     "fuse",
     "gather",
+    "grouped_gemm",
+    "grouped_matmul",
     "log",
     "log1p",
     "matmul",
@@ -113,6 +117,7 @@ __all__ = [
     "sign",
     "sin",
     "slice",
+    "sparse",
     "sqrt",
     "sub",
     "tanh",

@@ -71,6 +71,7 @@ def gradient(fn):
 
 def test_every_public_op_has_a_sample_call():
     assert set(tj.__all__) - set(SAMPLE_CALLS) == {
+        "GemmJob",
         "View",
         "accelerate",
         "autoray_backend",
@@ -78,6 +79,7 @@ def test_every_public_op_has_a_sample_call():
         "cuda",
         "explain",
         "fuse",
+        "sparse",
     }
 
 

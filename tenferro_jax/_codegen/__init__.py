@@ -5,13 +5,16 @@ The generated text is only named constants, index maps and scalar expressions;
 """
 
 from tenferro_jax._codegen.direct import direct_launch, empty_sum_launch
+from tenferro_jax._codegen.grouped import grouped_launch, move_blocks_launch
 from tenferro_jax._codegen.loops import map_launch, reduce_launch, tiled_map_launch
 from tenferro_jax._codegen.scatter import scatter_launch
 from tenferro_jax._codegen.small_steps import small_steps_launch
 from tenferro_jax._codegen.source import Launch, headers
 from tenferro_jax._codegen.tiled import permute_launch, tiled_launch
 from tenferro_jax._plan.direct import Direct, EmptySum
+from tenferro_jax._plan.grouped import Grouped
 from tenferro_jax._plan.map import Map, TiledMap
+from tenferro_jax._plan.moves import MoveBlocks
 from tenferro_jax._plan.permute import Permute
 from tenferro_jax._plan.reduce import Reduce
 from tenferro_jax._plan.scatter import ScatterRows
@@ -42,4 +45,8 @@ def launch_of(kernel: Kernel) -> Launch:
             return reduce_launch(kernel)
         case ScatterRows():
             return scatter_launch(kernel)
+        case Grouped():
+            return grouped_launch(kernel)
+        case MoveBlocks():
+            return move_blocks_launch(kernel)
     raise TypeError(f"{kernel.strategy} is not a generated kernel")

@@ -20,11 +20,25 @@ class Epilogue {
       value = negative_zero<Out>();
       scale_add(value, alpha_, product);
     }
+    finish(out, value);
+  }
+
+  // Not even an infinite alpha changes an empty sum.
+  TF_INLINE void store_empty_sum(Out& out) const { finish(out, {}); }
+
+  // Whether an empty sum leaves `out` as it is.
+  TF_INLINE bool keeps_out() const {
+    Out difference = convert<Out>(-1);
+    accumulate(difference, beta_);
+    return P::kAccumulates && is_zero(difference);
+  }
+
+ private:
+  TF_INLINE void finish(Out& out, Out value) const {
     if (P::kAccumulates && !is_zero(beta_)) scale_add(value, beta_, out);
     out = value;
   }
 
- private:
   Out alpha_, beta_;
 };
 

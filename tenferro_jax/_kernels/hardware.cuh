@@ -83,13 +83,18 @@ TF_INLINE float smaller(float a, float b) {
 }
 #endif
 
-// A warp's C += A B on the FP64 tensor cores of sm_90, with A 16x4 and B 4x8. Lane 4g + t holds
+// A warp's C += A B on the FP64 tensor cores, with A 16x4 and B 4x8. Lane 4g + t holds
 // A[g][t], A[g+8][t] and B[t][g]; and C[g][2t], C[g][2t+1], C[g+8][2t] and C[g+8][2t+1].
 TF_INLINE void mma_16x8x4(double& c0, double& c1, double& c2, double& c3, double a0, double a1,
                           double b) {
   asm volatile(
+#if __CUDA_ARCH__ >= 900
       "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
       "{%0,%1,%2,%3};"
+#else
+      "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%4}, {%6}, {%0,%1};"
+      "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%2,%3}, {%5}, {%6}, {%2,%3};"
+#endif
       : "+d"(c0), "+d"(c1), "+d"(c2), "+d"(c3)
       : "d"(a0), "d"(a1), "d"(b));
 }

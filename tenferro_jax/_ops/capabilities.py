@@ -12,11 +12,13 @@ from jax.lax import GatherDimensionNumbers, ScatterDimensionNumbers
 from tenferro_jax._ops import contract, elementwise, indexing, reductions, slicing, structural
 from tenferro_jax._ops.arguments import NUMERIC_DTYPES
 from tenferro_jax._ops.einsum import einsum
+from tenferro_jax._ops.grouped import GemmJob, grouped_gemm, grouped_matmul
 from tenferro_jax._ops.transpose import transpose
 from tenferro_jax._plan.views import View
 
 _ROWS = np.array([[2], [0], [2]], np.int32)
 _BACKWARDS = View((3, 3), (-1, 3), 2)
+_JOBS = GemmJob(2, 1, 3, 0, 6, 0), GemmJob(1, 2, 3, 6, 0, 3)
 
 
 def _scatter(x: Any, y: Any) -> jax.Array:
@@ -35,6 +37,8 @@ SAMPLE_CALLS: dict[str, Callable[[Any, Any], Any]] = {
     "matmul": contract.matmul,
     "vdot": contract.vdot,
     "einsum": partial(einsum, "ik,kj->ji"),
+    "grouped_gemm": lambda x, y: grouped_gemm(x.reshape(-1), y.reshape(-1), _JOBS),
+    "grouped_matmul": lambda x, y: grouped_matmul([x], [y])[0],
     "transpose": _on_first(transpose),
     **{
         name: f if arity == 2 else _on_first(f)

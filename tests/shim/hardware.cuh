@@ -27,6 +27,10 @@ void shim_mma(double* c[4], double a0, double a1, double b);
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (1ull * a * b) >> 32; }
 
+inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
+inline unsigned max(unsigned a, unsigned b) { return a < b ? b : a; }
+
 inline float rsqrt(float x) { return 1 / sqrt(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline void sincos(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }

@@ -1,0 +1,178 @@
+"""Contracting and permuting block tensors."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import PrecisionLike
+
+from tenferro_jax._ops.arguments import axis_list, check_dtype, real_dtype
+from tenferro_jax._ops.contract_primitive import bind_contract
+from tenferro_jax._ops.fusion_primitive import full
+from tenferro_jax._ops.grouped_primitive import bind_grouped
+from tenferro_jax._ops.moves_primitive import move_blocks
+from tenferro_jax._ops.paths import find_path
+from tenferro_jax._ops.precision import allows_tf32
+from tenferro_jax._ops.subscripts import Term, parse_interleaved, parse_string, resolve
+from tenferro_jax._plan.jobs import Jobs
+from tenferro_jax._plan.problem import LHS, OUT, RHS
+from tenferro_jax.sparse._layouts import Labels, labelled, permuting
+from tenferro_jax.sparse._matching import Pairwise, plan_pairwise
+from tenferro_jax.sparse._structure import Sectors, Structure, merged_sectors
+from tenferro_jax.sparse._tensor import BlockTensor, block_tensor
+
+
+class _Operand(NamedTuple):
+    tensor: BlockTensor
+    labels: Labels
+
+
+def einsum(
+    subscripts: Any, *tensors: Any, optimize: Any = "auto", precision: PrecisionLike = None
+) -> BlockTensor:
+    """`tenferro_jax.einsum` for block tensors. Sectors match by their labels.
+
+    The result has the blocks that some product reaches. An axis has the sectors of all the axes
+    with its subscript; none broadcasts.
+    """
+    op = "sparse.einsum"
+    if isinstance(subscripts, str):
+        terms, output = parse_string(op, subscripts)
+    else:
+        terms, output = parse_interleaved(op, (subscripts, *tensors))
+        tensors = (subscripts, *tensors)[: 2 * len(terms) : 2]
+    allows_tf32(op, precision)
+    named = {f"operand {position}": tensor for position, tensor in enumerate(tensors)}
+    return _contract(op, named, terms, output, optimize)
+
+
+def tensordot(
+    a: BlockTensor,
+    b: BlockTensor,
+    axes: int | Sequence[int] | Sequence[Sequence[int]] = 2,
+    *,
+    precision: PrecisionLike = None,
+) -> BlockTensor:
+    """Sums over the last `axes` axes of `a` and the first of `b`, or over a pair of axis lists."""
+    op = "sparse.tensordot"
+    ranks = block_tensor(op, "a", a).ndim, block_tensor(op, "b", b).ndim
+    allows_tf32(op, precision)
+    pair: Any = axes
+    if not hasattr(axes, "__len__"):
+        if axes not in range(min(ranks) + 1):
+            raise ValueError(f"{op}: axes must be from 0 to {min(ranks)} or a pair, got {axes!r}")
+        pair = range(ranks[0] - int(pair), ranks[0]), range(int(pair))
+    if len(pair) != 2:
+        raise TypeError(f"{op}: axes must be an integer or a pair of axis lists, got {axes!r}")
+    left, right = (axis_list(op, f"axes for {'ab'[i]}", pair[i], ranks[i]) for i in (LHS, RHS))
+    if len(left) != len(right):
+        raise ValueError(f"{op}: axes must name as many axes of a as of b, got {axes!r}")
+    partner = dict(zip(right, left, strict=True))
+    terms = [tuple(range(ranks[0])), tuple(partner.get(i, ranks[0] + i) for i in range(ranks[1]))]
+    output = tuple(label for term in terms for label in term if label not in left)
+    return _contract(op, {"a": a, "b": b}, terms, output, False)
+
+
+def transpose(x: BlockTensor, axes: Sequence[int] | None = None) -> BlockTensor:
+    """Permutes the axes of `x`, reversing them by default."""
+    op = "sparse.transpose"
+    rank = block_tensor(op, "x", x).ndim
+    order = axis_list(op, "axes", range(rank)[::-1] if axes is None else axes, rank)
+    if len(order) != rank:
+        raise ValueError(f"{op}: axes must name all {rank} axes of x, got {axes}")
+    return _arranged(_Operand(x, tuple(range(rank))), order, x.structure.axes)
+
+
+def _contract(
+    op: str, tensors: dict[str, Any], terms: Sequence[Term], output: Term | None, optimize: Any
+) -> BlockTensor:
+    for name, x in tensors.items():
+        check_dtype(op, name, block_tensor(op, name, x).dtype, "fc")
+    for term, (name, x) in zip(terms, tensors.items(), strict=False):
+        named = sum(label is not ... for label in term)
+        if named > x.ndim or named == len(term) < x.ndim:
+            raise ValueError(f"{op}: the subscripts {term} must match the {x.ndim} axes of {name}")
+    # Sizes are checked sector by sector below, so here every axis stands in with the same extent.
+    equation = resolve(op, terms, output, {name: (2,) * x.ndim for name, x in tensors.items()})
+    axes: list[list[tuple[str, Sectors]]] = [[] for _ in equation.extents]
+    for (name, x), labels in zip(tensors.items(), equation.inputs, strict=True):
+        for axis, label in enumerate(labels):
+            axes[label].append((f"axis {axis} of {name}", x.structure.axes[axis]))
+    sectors = tuple(merged_sectors(op, each) for each in axes)
+    equation = replace(equation, extents=tuple(sum(size for _, size in x) for x in sectors))
+
+    users = Counter(label for term in (*equation.inputs, equation.output) for label in set(term))
+    operands = [
+        _summed_alone(_Operand(x, labels), users, sectors)
+        for x, labels in zip(tensors.values(), equation.inputs, strict=True)
+    ]
+    for positions in find_path(equation, optimize):
+        lhs, *others = (operands[position] for position in positions)
+        operands = [x for position, x in enumerate(operands) if position not in positions]
+        while others:
+            rhs = others.pop(0)
+            users.subtract([*set(lhs.labels), *set(rhs.labels)])
+            kept = tuple(label for label in dict.fromkeys(lhs.labels + rhs.labels) if users[label])
+            users.update(kept)
+            lhs = _pair(lhs, rhs, kept if operands or others else equation.output, sectors)
+        operands.append(lhs)
+    return _arranged(operands[0], equation.output, sectors)
+
+
+def _arranged(x: _Operand, out: Labels, sectors: tuple[Sectors, ...]) -> BlockTensor:
+    """Takes diagonals and permutes."""
+    structure, moves = permuting(x.tensor.structure, x.labels, out, sectors)
+    if x.labels == out:
+        return BlockTensor(x.tensor.data, structure)
+    return BlockTensor(move_blocks([x.tensor.data], moves, [(structure.size,)])[0], structure)
+
+
+def _summed_alone(x: _Operand, users: Counter[int], sectors: tuple[Sectors, ...]) -> _Operand:
+    """Sums over the labels that no other tensor has, by a product with ones."""
+    blocks = labelled(x.tensor.structure, x.labels, sectors)
+    alone = tuple(label for label in blocks.labels if users[label] == 1)
+    if not alone:
+        return x
+    structure = Structure.of((sectors[i] for i in alone), blocks.indices[:, blocks.columns(alone)])
+    ones = BlockTensor(full((structure.size,), 1, real_dtype(x.tensor.dtype)), structure)
+    kept = tuple(label for label in blocks.labels if label not in alone)
+    return _pair(x, _Operand(ones, alone), kept, sectors)
+
+
+def _pair(lhs: _Operand, rhs: _Operand, out: Labels, sectors: tuple[Sectors, ...]) -> _Operand:
+    structures = lhs.tensor.structure, rhs.tensor.structure
+    plan = plan_pairwise(structures, (lhs.labels, rhs.labels, out), sectors)
+    operands = [
+        x.data
+        if packing.moves is None
+        else move_blocks([x.data], packing.moves, [(packing.size,)])[0]
+        for x, packing in zip((lhs.tensor, rhs.tensor), plan.packings, strict=False)
+    ]
+    data = _multiplied(plan, operands)
+    if (moves := plan.packings[OUT].moves) is not None:
+        (data,) = move_blocks([data], moves.reversed(), [(plan.result.size,)])
+    return _Operand(BlockTensor(data, plan.result), out)
+
+
+def _multiplied(plan: Pairwise, operands: Sequence[jax.Array]) -> jax.Array:
+    dtype, work = jnp.result_type(*operands), plan.work
+    transposed = [packing.transposed for packing in plan.packings]
+    if not isinstance(work, Jobs):
+        extents = dict(zip("bmnk", work, strict=True))
+        labels = [
+            "b" + (sides[::-1] if flipped else sides)
+            for sides, flipped in zip(("mk", "kn", "mn"), transposed, strict=True)
+        ]
+        *shapes, shape = (tuple(extents[label] for label in term) for term in labels)
+        lhs, rhs = (x.reshape(each) for x, each in zip(operands, shapes, strict=True))
+        return bind_contract(lhs, rhs, labels=labels, shape=shape, dtype=dtype).reshape(-1)
+    if transposed[OUT]:
+        work, operands = work.swapped(), operands[::-1]
+        transposed = [not transposed[RHS], not transposed[LHS]]
+    shapes = [(plan.packings[OUT].size,)]
+    return bind_grouped(
+        operands[:1], operands[1:], jobs=work, shapes=shapes, dtype=dtype, transposed=transposed[:2]
+    )[0]

@@ -1,0 +1,156 @@
+"""Which blocks a tensor has, and where they lie in its buffer."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from tenferro_jax._ops.arguments import extents
+from tenferro_jax._plan.tables import Table, starts_of
+
+Sectors = tuple[tuple[Any, int], ...]  # an axis's labels in order, each with its size
+Key = tuple[Hashable, ...]  # a block's label on each axis
+
+
+def merged_sectors(op: str, axes: Iterable[tuple[str, Iterable[tuple[Any, int]]]]) -> Sectors:
+    """All the sectors of some axes that must agree. Each comes with its description."""
+    found: dict[Any, tuple[int, str]] = {}
+    for axis, sectors in axes:
+        for label, size in sectors:
+            known, owner = found.setdefault(label, (size, axis))
+            if known != size:
+                raise ValueError(
+                    f"{op}: sector {label!r} has size {known} on {owner}, but {size} on {axis}"
+                )
+    try:
+        return tuple((label, found[label][0]) for label in sorted(found))
+    except TypeError as error:
+        raise TypeError(f"{op}: the sectors of {axis} must be sortable, but {error}") from None
+
+
+def distinct_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows in order, and each given row's position among them."""
+    order = np.lexsort(rows.T[::-1]) if rows.shape[1] else np.arange(len(rows))
+    is_new = np.ones(len(rows), bool)
+    is_new[1:] = np.diff(rows[order], axis=0).any(axis=1)
+    positions = np.empty(len(rows), np.int64)
+    positions[order] = np.cumsum(is_new) - 1
+    return rows[order[is_new]], positions
+
+
+def row_major_strides(shapes: np.ndarray) -> np.ndarray:
+    """For each row of extents."""
+    strides = np.ones_like(shapes)
+    strides[:, :-1] = np.cumprod(shapes[:, :0:-1], axis=1)[:, ::-1]
+    return strides
+
+
+def by_sector(values: Sequence[Any], indices: np.ndarray) -> np.ndarray:
+    """Looks up each column of `indices` in its own axis's values."""
+    result = np.empty(indices.shape, np.int64)
+    for axis, of_axis in enumerate(values):
+        result[:, axis] = np.asarray(of_axis, np.int64)[indices[:, axis]]
+    return result
+
+
+@dataclass(frozen=True, repr=False)
+class Structure:
+    """A `BlockTensor` apart from its values. It is hashable, and equal structures compare equal.
+
+    The buffer holds the blocks in the order of their keys, each row-major.
+    """
+
+    axes: tuple[Sectors, ...]
+    indices: Table  # for each block and axis, the position of its sector; the rows are in order
+
+    @classmethod
+    def of(cls, sectors: Iterable[Sectors], indices: np.ndarray) -> Self:
+        return cls(tuple(sectors), Table(distinct_rows(indices)[0]))
+
+    @property
+    def sectors(self) -> tuple[Mapping[Any, int], ...]:
+        """For each axis, the size of each sector, in the order of their labels."""
+        return tuple(map(dict, self.axes))
+
+    @cached_property
+    def keys(self) -> tuple[Key, ...]:
+        """The blocks that are present."""
+        return tuple(
+            tuple(sectors[i][0] for sectors, i in zip(self.axes, row, strict=True))
+            for row in self.indices.values.tolist()
+        )
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """That of the dense tensor."""
+        return tuple(map(sum, self.sector_sizes))
+
+    @cached_property
+    def size(self) -> int:
+        """The elements in the buffer."""
+        return int(self.block_shapes.prod(axis=1).sum())
+
+    def __repr__(self) -> str:
+        return f"Structure(shape={self.shape}, blocks={len(self.indices)}, size={self.size})"
+
+    @cached_property
+    def sector_sizes(self) -> list[list[int]]:
+        return [[size for _, size in sectors] for sectors in self.axes]
+
+    @cached_property
+    def block_shapes(self) -> np.ndarray:
+        return by_sector(self.sector_sizes, self.indices.values)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        return starts_of(self.block_shapes.prod(axis=1))
+
+    @cached_property
+    def strides(self) -> np.ndarray:
+        return row_major_strides(self.block_shapes)
+
+    def indices_in(self, sectors: Sequence[Sectors]) -> np.ndarray:
+        """The blocks' positions among more sectors than their own."""
+        positions = map(_positions, sectors)
+        return by_sector(
+            [[new[x] for x, _ in old] for old, new in zip(self.axes, positions, strict=True)],
+            self.indices.values,
+        )
+
+
+def structure_of_blocks(
+    op: str, shapes: Mapping[Key, tuple[int, ...]], sectors: Sequence[Mapping[Any, int]] | None
+) -> Structure:
+    if sectors is None and not shapes:
+        raise ValueError(f"{op}: with no blocks, `sectors` must give the axes")
+    if sectors is not None and not all(isinstance(axis, Mapping) for axis in sectors):
+        raise TypeError(
+            f"{op}: sectors must hold a {{sector: size}} for each axis, got {sectors!r}"
+        )
+    rank = len(next(iter(shapes.values())) if sectors is None else sectors)
+    for key, shape in shapes.items():
+        if not isinstance(key, tuple):
+            raise TypeError(f"{op}: a key must be a tuple with a sector for each axis, got {key!r}")
+        if len(key) != rank or len(shape) != rank:
+            raise ValueError(
+                f"{op}: every block must have {rank} sectors and {rank} axes, "
+                f"got block {key!r} of shape {shape}"
+            )
+
+    def claims(axis: int) -> Iterator[tuple[str, Iterable[tuple[Any, int]]]]:
+        if sectors is not None:
+            sizes = [extents(op, "the sizes in sectors", [x])[0] for x in sectors[axis].values()]
+            yield f"axis {axis} in `sectors`", zip(sectors[axis], sizes, strict=True)
+        for claim, key in {(key[axis], shape[axis]): key for key, shape in shapes.items()}.items():
+            yield f"axis {axis} of block {key!r}", [claim]
+
+    axes = [merged_sectors(op, claims(axis)) for axis in range(rank)]
+    positions = list(map(_positions, axes))
+    indices = [[at[label] for at, label in zip(positions, key, strict=True)] for key in shapes]
+    return Structure.of(axes, np.array(indices, np.int64).reshape(len(shapes), rank))
+
+
+def _positions(sectors: Sectors) -> dict[Any, int]:
+    return {label: position for position, (label, _) in enumerate(sectors)}
