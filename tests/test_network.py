@@ -50,6 +50,18 @@ def test_a_chain_whose_steps_each_take_many_blocks(rng):
     assert_einsum(backends.on_kernels(contract, *operands), spec, *operands)
 
 
+def test_a_closed_chain_is_contracted_from_both_ends(run, rng):
+    ends, matrices = random(rng, (2, 5)), list(random(rng, (39, 5, 5)))
+
+    def chain(ends, matrices):
+        inner = (part for i, x in enumerate(matrices) for part in (x, [i, i + 1]))
+        return tj.einsum(ends[0], [0], *inner, ends[1], [39], [], optimize=False)
+
+    assert strategies(chain, ends, matrices) == ["40 small contractions, 21 deep"]
+    expected = np.linalg.multi_dot([ends[0], *matrices, ends[1]])
+    np.testing.assert_allclose(run(chain, ends, matrices), expected, rtol=1e-10)
+
+
 @pytest.mark.gpu
 def test_a_long_chain_repeats_bit_for_bit(rng):
     tensors = [random(rng, (24, 30, 24)) / 27 for _ in range(60)]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tenferro_jax._plan.network import launches, orders, program_of, stems
+from tenferro_jax._plan.network import launches, orders, program_of, rooting, stems
 from tenferro_jax._plan.network.schedule import plan_network
 from tenferro_jax._plan.network.tree import Tree
 from tenferro_jax._plan.small_steps import BUFFERS, SmallSteps
@@ -32,7 +32,7 @@ def trees(draw):
         extents += [draw(st.sampled_from([2, 3])) for _ in opened]
         wires = [wire for wire in wires if wire not in closed] + opened
         inputs.append(tuple(draw(st.permutations(touched + opened))))
-    output = tuple(draw(st.permutations(wires))[draw(st.sampled_from([0, 1, 9])) :])
+    output = tuple(draw(st.permutations(wires))[draw(st.sampled_from([0, 1, 99])) :])
     tree = Tree(inputs, [FLOAT] * len(inputs), output, extents, FLOAT)
     if draw(st.booleans()):
         tree.follow([range(len(inputs))])
@@ -45,6 +45,7 @@ def planned(tree):
     """With thresholds so low that small networks are treated as large ones are."""
     with (
         mock.patch.multiple(stems, _LEAST_STEM=16, _STEM_PER_FACTOR=1),
+        mock.patch.object(rooting, "_LEAST_HEIGHT", 2),
         mock.patch.multiple(orders, _LEAST_SEARCHED=64, _MATRIX_SIDE=2),
     ):
         builder = program_of(tree, False, TARGET)

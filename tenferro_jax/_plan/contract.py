@@ -71,7 +71,7 @@ def candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
 
     for tiling in tilings(problem, target):
         seconds = tiled_seconds(problem, tiling, target)
-        yield Candidate(seconds, partial(_tiled_plan, problem, tiling, target, names))
+        yield Candidate(seconds, partial(tiled_plan, problem, tiling, target, names))
 
 
 def _result(problem: Contraction) -> tuple[Buffer]:
@@ -96,7 +96,7 @@ def _final_steps(problem: Contraction, kernel: Kernel, names: Sequence[str]) -> 
     return (*before, Step(kernel, reads, _result(problem), into))
 
 
-def _tiled_plan(
+def tiled_plan(
     problem: Contraction, tiling: Tiling, target: Target, names: Sequence[str]
 ) -> Plan | None:
     if tiling.parts == 1:

@@ -23,6 +23,7 @@ class Tiling(NamedTuple):
     # For each tensor:
     elements: tuple[int, ...]  # in its tile
     runs: tuple[int, ...]  # bytes in a contiguous run
+    alignments: tuple[int, ...]  # bytes of which the start of every run is a multiple
     ragged_axes: tuple[int, ...]  # axes that the tile does not divide
     blocks: int  # tiles of the result
     slices: int  # tiles of the sum
@@ -82,13 +83,21 @@ def _tiles(problem: Contraction, runs: list[tiles.Runs]) -> dict[Tile, None]:
         ),
         *tiles.nearest_first(problem.axes, large, problem.axes_in(Role.BATCH)),
     ]
+    wishes = [
+        {runs[tensor]: run_bytes for tensor in large}
+        for run_bytes in ((32, 128, 1024) if problem.extents[Role.BATCH] > 1 else (1024,))
+    ]
+    if len({tensor.innermost for tensor in wishes[0]}) > 1 and OUT in large:
+        # The tensors compete for the tile, and a partly written sector costs the most.
+        wishes += [{**wishes[-1], runs[OUT]: run_bytes} for run_bytes in (4 * KIB, 32 * KIB)]
+    if large == [OUT]:  # both operands are read over and over, so whole sectors matter
+        wishes.append({runs[LHS]: 128, runs[RHS]: 128, runs[OUT]: 512})
     found: dict[Tile, None] = {}
-    for budgets in _budgets(problem):
-        for run_bytes in (32, 128, 1024) if problem.extents[Role.BATCH] > 1 else (1024,):
-            builder = tiles.TileBuilder(problem.axes, groups, budgets)
-            builder.lengthen_runs({runs[tensor]: run_bytes for tensor in large})
-            builder.fill(filling)
-            found[tuple(builder.tile)] = None
+    for budgets, wish in product(_budgets(problem), wishes):
+        builder = tiles.TileBuilder(problem.axes, groups, budgets)
+        builder.lengthen_runs(wish)
+        builder.fill(filling)
+        found[tuple(builder.tile)] = None
     return found
 
 
@@ -115,6 +124,7 @@ def tilings(problem: Contraction, target: Target) -> Iterator[Tiling]:
         slices = prod(counts[i] for i in by_role[-1])
         blocks = prod(counts) // slices
         run_bytes = tuple(tensor.measure(tile)[0] for tensor in runs)
+        alignments = tuple(tensor.alignment(tile) for tensor in runs)
         ragged = tuple(sum(extents[i] % tile[i] != 0 for i in axes) for axes in by_tensor)
         padded_bytes = [count * problem.itemsize(t) * 9 // 8 for t, count in enumerate(elements)]
 
@@ -124,7 +134,16 @@ def tilings(problem: Contraction, target: Target) -> Iterator[Tiling]:
                 continue
             for stages in (2,) if slices <= 2 else (2, 3):
                 tiling = Tiling(
-                    tile, sizes, elements, run_bytes, ragged, blocks, slices, division, stages
+                    tile,
+                    sizes,
+                    elements,
+                    run_bytes,
+                    alignments,
+                    ragged,
+                    blocks,
+                    slices,
+                    division,
+                    stages,
                 )
                 resident = tiling.fitting_blocks(target, padded_bytes)
                 splits = {1, max(1, min(resident * target.multiprocessors // blocks, slices // 2))}

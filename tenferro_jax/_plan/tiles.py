@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from tenferro_jax._plan.problem import Axis
@@ -73,6 +73,7 @@ class Runs:
 
     def __init__(self, axes: Sequence[Axis], tensor: int, itemsize: int) -> None:
         self._itemsize = itemsize
+        self._strides = [axis.strides[tensor] for axis in axes]
         self._contiguous: list[tuple[int, int]] = []
         length = 1
         for i in memory_order(axes, tensor, range(len(axes))):
@@ -80,6 +81,10 @@ class Runs:
                 break
             self._contiguous.append((i, axes[i].extent))
             length *= axes[i].extent
+
+    @property
+    def innermost(self) -> int | None:
+        return self._contiguous[0][0] if self._contiguous else None
 
     def measure(self, tile: Sequence[int]) -> tuple[int, int | None]:
         """The bytes in a run, and the axis that would make it longer."""
@@ -89,6 +94,14 @@ class Runs:
             if tile[i] < extent:
                 return run, i
         return run, None
+
+    def alignment(self, tile: Sequence[int]) -> int:
+        """The bytes of which every run's start is a multiple."""
+        run, cut = self.measure(tile)
+        outside = (stride for stride in self._strides if stride * self._itemsize >= run)
+        return (
+            gcd(run, *(stride * self._itemsize for stride in outside)) if cut is not None else run
+        )
 
 
 class TileBuilder:

@@ -1,12 +1,13 @@
 """Planning a network as a whole.
 
-While tracing, a path becomes a `tree`, its `stems` are fused, its intermediates get their axis
-`orders`, and the outcome is a `program`. At lowering, the program gets its `schedule`, in which
-small steps share `launches`.
+While tracing, a path becomes a `tree`, which may get a new `rooting`. Its `stems` are fused, its
+intermediates get their axis `orders`, and the outcome is a `program`. At lowering, the program gets
+its `schedule`, in which small steps share `launches`.
 """
 
 from tenferro_jax._plan.network.orders import axis_orders
 from tenferro_jax._plan.network.program import Builder, Network, Value
+from tenferro_jax._plan.network.rooting import rooted_in_the_middle
 from tenferro_jax._plan.network.stems import with_fused_stems
 from tenferro_jax._plan.network.tree import Tree
 from tenferro_jax._plan.target import Target
@@ -14,7 +15,7 @@ from tenferro_jax._plan.target import Target
 
 def program_of(tree: Tree, allow_tf32: bool, target: Target) -> Builder:
     """Its operands are the tree's leaves, and its last value is the result."""
-    tree = with_fused_stems(tree, allow_tf32, target)
+    tree = with_fused_stems(rooted_in_the_middle(tree), allow_tf32, target)
     leaves = tuple(map(Value, tree.inputs, tree.dtypes))
     builder = Builder(Network(tuple(tree.extents), leaves, (), allow_tf32))
     orders = axis_orders(tree, allow_tf32, target)

@@ -20,7 +20,7 @@ from tenferro_jax._plan.tiles import round_up
 
 _FEWEST_STEPS = 3  # the counters must be zeroed first, which costs about a launch
 _MOST_STEPS = 2048
-_MOST_BYTES = 16 * KIB * KIB  # that one launch keeps alive
+_MOST_BYTES = 32 * KIB * KIB  # that one launch keeps alive
 _ALIGNMENT = 256
 
 

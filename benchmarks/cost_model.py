@@ -1,0 +1,187 @@
+"""Checks the cost model of the tiled contraction against measurement, and refits its constants.
+
+Three commands add to one file: `compile` needs no GPU and takes long, `time` needs a GPU for
+seconds, and `fit` needs SciPy.
+"""
+
+import argparse
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from random import Random
+from statistics import geometric_mean
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+
+import tenferro_jax as tj
+from benchmarks.cases import WORKLOADS, Case, load_cases
+from benchmarks.draw import draw_cases
+from tenferro_jax._codegen import Launch, launch_of
+from tenferro_jax._ops.explain import equations
+from tenferro_jax._ops.primitive import OPS
+from tenferro_jax._plan import tiled_cost
+from tenferro_jax._plan.contract import tiled_plan
+from tenferro_jax._plan.problem import Contraction
+from tenferro_jax._plan.tiled import Tiled
+from tenferro_jax._plan.tiled_search import Tiling, tilings
+from tenferro_jax._runtime.compiler import cubin_for
+from tenferro_jax._runtime.device import current_target
+
+_BEST_TILES, _OTHER_TILINGS = 9, 5  # for each contraction
+_STEPS_PER_NETWORK = 8
+_SHORTEST = 5e-6  # seconds
+_PRIOR_WEIGHT = 0.3  # keeps a constant that the data say little about near its present value
+
+
+@dataclass
+class Sample:
+    case: str
+    problem: Contraction
+    tiling: Tiling
+    launch: Launch
+    image: bytes
+    buffer_bytes: int  # of the largest
+    seconds: float = 0
+
+    @property
+    def estimate(self) -> float:
+        return tiled_cost.kernel_seconds(self.problem, self.tiling, current_target())
+
+
+def _tiled_problems(case: Case) -> list[Contraction]:
+    """What the case runs on the tiled kernel; for a network, with its gradient."""
+    network = case.network
+    operands = [jax.ShapeDtypeStruct(network.shape(x), network.dtype) for x in network.inputs]
+
+    def program(tensors: list[jax.Array]) -> Any:
+        result, pullback = jax.vjp(lambda xs: network.contract(tj.einsum, xs), tensors)
+        return pullback(result) if case.kind == "networks" else result
+
+    found = {}
+    for equation in equations(jax.make_jaxpr(program)(operands).jaxpr):
+        if op := OPS.get(equation.primitive):
+            plan = op.plan(current_target(), *(x.aval for x in equation.invars), **equation.params)
+            for kernel in (step.kernel for step in plan.steps if isinstance(step.kernel, Tiled)):
+                seconds = tiled_cost.kernel_seconds(kernel.problem, kernel.tiling, kernel.target)
+                found[kernel.problem] = seconds
+    problems = [problem for problem, seconds in found.items() if seconds > _SHORTEST]
+    return Random(0).sample(problems, min(len(problems), _STEPS_PER_NETWORK))
+
+
+def _sampled_tilings(problem: Contraction) -> Iterable[Tiling]:
+    """The model's choice for each of its best tiles, and some of its other favourites."""
+    target = current_target()
+    ranked = sorted(
+        tilings(problem, target), key=lambda x: tiled_cost.tiled_seconds(problem, x, target)
+    )
+    by_tile = {tiling.tile: tiling for tiling in reversed(ranked)}
+    best = [tiling for tiling in ranked if by_tile[tiling.tile] is tiling][:_BEST_TILES]
+    others = [tiling for tiling in ranked if tiling not in best][: 10 * _OTHER_TILINGS]
+    return best + Random(0).sample(others, min(len(others), _OTHER_TILINGS))
+
+
+def compiled(name: str, problem: Contraction, tiling: Tiling) -> Sample | None:
+    if (plan := tiled_plan(problem, tiling, current_target(), ("lhs", "rhs"))) is None:
+        return None
+    launch = launch_of(plan.steps[0].kernel)
+    largest = max(*problem.tensor_bytes, plan.steps[0].writes[0].bytes)
+    image = cubin_for(launch.source, current_target().arch).image
+    return Sample(name, problem, tiling, launch, image, largest)
+
+
+def compile_samples(cases: Iterable[Case]) -> list[Sample]:
+    names = {problem: case.name for case in cases for problem in _tiled_problems(case)}
+    jobs = [(name, x, tiling) for x, name in names.items() for tiling in _sampled_tilings(x)]
+    with ThreadPoolExecutor() as pool:
+        return [sample for sample in pool.map(lambda job: compiled(*job), jobs) if sample]
+
+
+def time_samples(samples: Sequence[Sample]) -> None:
+    timer = import_module("benchmarks.cubin_timer").CubinTimer()
+    size = max(sample.buffer_bytes for sample in samples)
+    reals = {sample.problem.arithmetic.real_dtype for sample in samples}
+    buffers = {real: [timer.random_buffer(size, real) for _ in range(3)] for real in reals}
+    for sample in Random(0).sample(samples, len(samples)):  # so that drift favours none
+        lhs, rhs, out = buffers[sample.problem.arithmetic.real_dtype]
+        sample.seconds = timer.seconds(sample.launch, sample.image, (lhs, rhs, 0, 0, out))
+
+
+def _by_problem(samples: Iterable[Sample]) -> list[list[Sample]]:
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[sample.problem].append(sample)
+    return list(groups.values())
+
+
+def quality(samples: Sequence[Sample]) -> str:
+    losses = [
+        min(group, key=lambda x: x.estimate).seconds / min(x.seconds for x in group)
+        for group in _by_problem(samples)
+    ]
+    error = np.sqrt(np.mean([np.log(x.estimate / x.seconds) ** 2 for x in samples]))
+    return (
+        f"{len(samples)} tilings of {len(losses)} contractions: estimates are off by {error:.0%}; "
+        f"the choice is {geometric_mean(losses) - 1:.1%} slower than the best, at most "
+        f"{max(losses) - 1:.0%}"
+    )
+
+
+def fitted(samples: Sequence[Sample]) -> dict[str, float]:
+    """Least squares of log time. Errors within one contraction count more, since they mislead."""
+    present = {k: v for k, v in vars(tiled_cost).items() if type(v) is float and k.startswith("_")}
+    groups = _by_problem(samples)
+
+    def constants(logs: np.ndarray) -> dict[str, float]:
+        return {k: float(v * np.exp(x)) for (k, v), x in zip(present.items(), logs, strict=True)}
+
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        with mock.patch.multiple(tiled_cost, **constants(logs)):
+            errors = [np.log([x.estimate / x.seconds for x in group]) for group in groups]
+        return np.concatenate([*(x - 0.6 * x.mean() for x in errors), _PRIOR_WEIGHT * logs / 2])
+
+    solve = import_module("scipy.optimize").least_squares
+    return constants(solve(residuals, np.zeros(len(present)), loss="soft_l1", f_scale=0.15).x)
+
+
+def report(samples: Sequence[Sample]) -> Iterator[str]:
+    yield f"Present constants, {quality(samples)}"
+    groups = _by_problem(samples)
+    known, held_out = ([x for group in groups[half::2] for x in group] for half in (0, 1))
+    with mock.patch.multiple(tiled_cost, **fitted(known)):
+        yield f"Fitted to half and tried on the rest, {quality(held_out)}"
+    with mock.patch.multiple(tiled_cost, **(constants := fitted(samples))):
+        yield f"Fitted to all, {quality(samples)}"
+    yield from (f"{name} = {value:.3g}" for name, value in constants.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.cost_model", description=__doc__)
+    parser.add_argument("command", choices=("compile", "time", "fit"))
+    parser.add_argument("file", type=Path, help="a pickle: open only your own")
+    parser.add_argument("--workloads", type=Path, default=WORKLOADS, metavar="FOLDER")
+    parser.add_argument("--seeds", type=int, nargs="*", default=(1, 2, 3), help="for drawn cases")
+    arguments = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    if arguments.command == "compile":
+        drawn = [case for seed in arguments.seeds for case in draw_cases(seed)]
+        samples = compile_samples([*load_cases(arguments.workloads), *drawn])
+    else:
+        samples = [Sample(**fields) for fields in pickle.loads(arguments.file.read_bytes())]
+    if arguments.command == "time":
+        time_samples(samples)
+    elif arguments.command == "fit":
+        if not all(sample.seconds for sample in samples):
+            parser.error(f"{arguments.file} holds no times yet: run the command 'time' on a GPU")
+        print(*report(samples), sep="\n")
+    arguments.file.write_bytes(pickle.dumps(list(map(vars, samples))))
+
+
+if __name__ == "__main__":
+    main()
