@@ -142,7 +142,7 @@ def fitted(samples: Sequence[Sample]) -> dict[str, float]:
         return {k: float(v * np.exp(x)) for (k, v), x in zip(present.items(), logs, strict=True)}
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        with mock.patch.multiple(tiled_cost, **constants(logs)):
+        with mock.patch.dict(vars(tiled_cost), constants(logs)):
             errors = [np.log([x.estimate / x.seconds for x in group]) for group in groups]
         return np.concatenate([*(x - 0.6 * x.mean() for x in errors), _PRIOR_WEIGHT * logs / 2])
 
@@ -154,9 +154,9 @@ def report(samples: Sequence[Sample]) -> Iterator[str]:
     yield f"Present constants, {quality(samples)}"
     groups = _by_problem(samples)
     known, held_out = ([x for group in groups[half::2] for x in group] for half in (0, 1))
-    with mock.patch.multiple(tiled_cost, **fitted(known)):
+    with mock.patch.dict(vars(tiled_cost), fitted(known)):
         yield f"Fitted to half and tried on the rest, {quality(held_out)}"
-    with mock.patch.multiple(tiled_cost, **(constants := fitted(samples))):
+    with mock.patch.dict(vars(tiled_cost), constants := fitted(samples)):
         yield f"Fitted to all, {quality(samples)}"
     yield from (f"{name} = {value:.3g}" for name, value in constants.items())
 
