@@ -187,12 +187,15 @@ class _Tree:
         tree = self._tree
         uncut = [[x for x in term if x not in tree.sliced_inds] for term in self._inputs]
         operand = max(uncut, key=self._elements)
+        reorders = reorders and len(self._inputs) > 2
         if tree.max_size() > self._elements(operand):
-            tree.slice_(target_size=tree.max_size() - 1, seed=0)
+            # With reordering one index at a time is best, since each may move the next.
+            goal = {"target_slices": 2} if reorders else {"target_size": tree.max_size() - 1}
+            tree.slice_(**goal, seed=0)
         else:  # cotengra looks at intermediates only. The factors of a label cost alike.
             choices = {self._factors[index]: index for index in operand}.values()
             tree.remove_ind_(min(choices, key=lambda index: tree.remove_ind(index).total_flops()))
-        if reorders and len(self._inputs) > 2:
+        if reorders:
             better = tree.subtree_reconfigure(maxiter=_SUBTREES_PER_CUT, seed=0)
             self._tree = better if better.max_size() <= tree.max_size() else tree
 
