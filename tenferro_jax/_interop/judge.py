@@ -37,7 +37,8 @@ def judge_product(product: Product, rules: Rules) -> Judgement:
         return Judgement(Verdict.MANY_AXES)
     rows, columns, depth = product.sides
     if depth == 1 or rows == columns == 1:
-        return Judgement(Verdict.ELEMENTWISE, follows=True)
+        is_diagonal_gate = 1 < min(x.size for x in product.avals) < product.result.aval.size
+        return Judgement(Verdict.ELEMENTWISE, follows=depth == 1 and is_diagonal_gate)
 
     dtype = product.result.aval.dtype
     changed = [x.view.conj or x.aval.dtype != dtype for x in product.operands] + [False]
