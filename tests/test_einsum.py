@@ -110,6 +110,53 @@ def test_cotengra_optimizers_and_trees(rng):
         assert_einsum(np.asarray(tj.einsum(RING, *operands, optimize=optimize)), RING, *operands)
 
 
+@pytest.mark.parametrize(
+    ("dtypes", "preferred"),
+    [
+        (("float32",) * 3, "float64"),
+        (("float64", "float32"), "float32"),
+        (("bool", "bool"), "int32"),
+        (("float64", "complex128"), "complex64"),
+    ],
+)
+def test_preferred_element_type(run, rng, dtypes, preferred):
+    operands = [random(rng, (4, 4), dtype) for dtype in dtypes]
+    spec = ",".join(["ab", "bc", "cd"][: len(dtypes)])
+    result = run(partial(tj.einsum, spec, preferred_element_type=preferred, out=None), *operands)
+    assert_einsum(result, spec, *(x.astype(preferred) for x in operands))
+
+
+def test_keywords_of_jnp_einsum_that_are_refused():
+    x = np.ones(2, complex)
+    with pytest.raises(TypeError, match="einsum: out must be None"):
+        tj.einsum("i,i", x, x, out=x)
+    with pytest.raises(TypeError, match=r"preferred_element_type must .* complex64, complex128"):
+        tj.einsum("i,i", x, x, preferred_element_type=float)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda module, x: module.einsum("i,->i", x, 0.5),
+        lambda module, x: module.einsum("i,,->i", x, 0.5, 2j),
+        lambda module, x: module.tensordot(x, 0.5, 0),
+        lambda module, x: module.matmul(x, jnp.full(2, 0.5)),
+        lambda module, x: module.einsum("i,i", x, x),
+    ],
+)
+def test_weak_types_are_those_of_jax_numpy(call):
+    x = np.ones(2, "int32")
+    assert jax.typeof(call(tj, x)) == jax.typeof(call(jnp, x))
+
+
+def test_explain_takes_static_arguments_and_owns_up_to_loops():
+    x = np.ones((2, 3))
+    plain = tj.explain(tj.einsum, "ij,kj", x, x, precision="highest")
+    assert len(plain.kernels) == len(tj.explain(tj.transpose, x, (1, 0)).kernels) == 1
+    looped = tj.explain(jax.lax.fori_loop, 0, 5, lambda _, y: tj.exp(y), x)
+    assert "loop once" in str(looped) and "loop" not in str(plain)
+
+
 def test_an_explicit_path_is_followed():
     shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(9, 2), (2, 9), (9, 2)]]
     for path, first in (([(0, 1), (0, 1)], "float32[9,9]"), ([(1, 2), (0, 1)], "float32[2,2]")):

@@ -262,7 +262,7 @@ def test_a_python_float_makes_an_integer_array_a_weak_float(run):
 def test_weak_operands_give_weak_results():
     x = jnp.full((3, 3), 1.0)
     strong = {name for name, f in SAMPLE_CALLS.items() if not jax.eval_shape(f, x, x).weak_type}
-    contractions = {"contract", "dot_general", "tensordot", "matmul", "vdot", "einsum"}
-    assert strong - contractions == {"compare", "cast", "dynamic_update_slice"}  # as in jax.lax
+    strong -= {"grouped_gemm", "grouped_matmul"}
+    assert strong == {"compare", "cast", "dynamic_update_slice"}  # as in jax.lax
     assert jax.eval_shape(jax.grad(tj.exp), 1.0).weak_type
     assert jax.eval_shape(lambda x: jax.jvp(tj.exp, [x], [x])[1], 1.0).weak_type

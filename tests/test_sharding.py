@@ -103,6 +103,13 @@ def test_vdot_booleans_and_vmap(mesh, rng):
     assert collectives(mapped, rows) == set()
 
 
+def test_out_sharding(mesh, rng):
+    a = random(rng, (8, 8))
+    result = tj.einsum("ik,kj", *placed(mesh, [a, a], [P(None, "x"), P("x")]), out_sharding=P("x"))
+    assert_close(result, a @ a)
+    assert spec_of(result) == P("x", None)
+
+
 def test_no_mesh_needs_to_be_set(rng):
     a = random(rng, (8, 8))
     (x,) = placed(host_mesh(), [a], [P("x")])

@@ -8,8 +8,8 @@ import jax
 
 from tenferro_jax._interop.evaluate import Rewriter
 from tenferro_jax._interop.judge import MIN_BYTES, Rules
-from tenferro_jax._interop.trees import Skeleton, split_arrays
 from tenferro_jax._ops.memory_limit import byte_limit
+from tenferro_jax._ops.pytrees import Skeleton, split_arrays
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -16,10 +16,10 @@ from tenferro_jax._interop.judge import Rules
 from tenferro_jax._interop.networks import Network
 from tenferro_jax._interop.products import Product
 from tenferro_jax._interop.schedule import Schedule
-from tenferro_jax._interop.trees import split_arrays
 from tenferro_jax._interop.views import in_memory_order
 from tenferro_jax._ops.contract_primitive import bind_contract
 from tenferro_jax._ops.network import contract_network
+from tenferro_jax._ops.pytrees import trace_arrays
 from tenferro_jax._ops.sharding import is_sharded
 from tenferro_jax._ops.transpose import transpose
 from tenferro_jax._ops.verdicts import Verdict
@@ -33,17 +33,7 @@ class Rewriter:
 
     def call(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """`fn(*args, **kwargs)`, rewritten. Whatever is not an array passes through untraced."""
-        arrays, arguments = split_arrays((args, kwargs))
-        results = None
-
-        def flat(*tracers: Any) -> list[Any]:
-            nonlocal results
-            args, kwargs = arguments.filled(tracers)
-            outputs, results = split_arrays(fn(*args, **kwargs))
-            return outputs
-
-        closed = jax.make_jaxpr(flat)(*arrays)
-        assert results is not None
+        closed, arrays, results = trace_arrays(fn, args, kwargs)
         return results.filled(self.evaluate(closed.jaxpr, closed.consts, *arrays))
 
     def evaluate(self, jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:

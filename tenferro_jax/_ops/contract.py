@@ -11,7 +11,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from tenferro_jax._ops.arguments import as_array, axis_list, flag, promote
-from tenferro_jax._ops.pairwise import contract_pair, tensors_of
+from tenferro_jax._ops.pairwise import contract_pair, tensors_of, weak_if_promoted_so
 from tenferro_jax._ops.precision import allows_tf32
 from tenferro_jax._ops.sharding import any_sharded
 from tenferro_jax._ops.subscripts import Term, parse_string, resolve
@@ -194,7 +194,7 @@ def _contract(
             scaling.append(jax.lax.stop_gradient(array) if unread else array)
 
     lhs, rhs = tensors_of(equation, promoted[:2])
-    return contract_pair(
+    result = contract_pair(
         equation,
         lhs,
         rhs,
@@ -203,4 +203,5 @@ def _contract(
         *scaling,
         conj=[flag(op, "each half of conj", half) for half in conj],
         allow_tf32=allows_tf32(op, precision),
-    ).array
+    )
+    return weak_if_promoted_so(result.array, (as_array(op, *item) for item in given.items()))

@@ -3,13 +3,16 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax.lax import PrecisionLike
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from tenferro_jax._ops.arguments import promote
+from tenferro_jax._ops.arguments import as_array, as_dtype, check_dtype, promote, real_dtype
 from tenferro_jax._ops.memory_limit import cut
 from tenferro_jax._ops.network import contract_network
 from tenferro_jax._ops.pair_by_pair import contract_pair_by_pair
+from tenferro_jax._ops.pairwise import weak_if_promoted_so
 from tenferro_jax._ops.paths import find_path
 from tenferro_jax._ops.precision import allows_tf32
 from tenferro_jax._ops.sharding import any_sharded
@@ -24,6 +27,9 @@ def einsum(
     precision: PrecisionLike = None,
     memory_limit: int | None = None,
     mesh: Mesh | AbstractMesh | None = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    out: None = None,
 ) -> jax.Array:
     """Contracts any number of tensors, as `jax.numpy.einsum` does.
 
@@ -37,6 +43,8 @@ def einsum(
         memory_limit: the bytes that the result and the intermediates may take on each device. A
             network that needs more is cut into slices, which a loop in the program adds up.
         mesh: the devices that share the slices. Each gets all the operands and the whole result.
+        preferred_element_type: the dtype of the sums and of the result.
+        out_sharding: where the result goes under an explicit mesh.
     """
     op = "einsum"
     if isinstance(subscripts, str):
@@ -47,15 +55,36 @@ def einsum(
         operands = arguments[: 2 * len(terms) : 2]
     if not operands:
         raise ValueError(f"{op}: the subscripts describe {len(terms)} operands, got 0")
-    named = {f"operand {position}": operand for position, operand in enumerate(operands)}
+    if out is not None:
+        raise TypeError(f"{op}: out must be None, since JAX arrays cannot be written to")
+    names = [f"operand {position}" for position in range(len(operands))]
+    named = {name: as_array(op, name, x) for name, x in zip(names, operands, strict=True)}
     dtype, arrays = promote(op, named)
-    shapes = {name: array.shape for name, array in zip(named, arrays, strict=True)}
-    equation = resolve(op, terms, output, shapes)
-    path = find_path(equation, optimize)
-    allow_tf32 = allows_tf32(op, precision)
-    if memory_limit is not None or mesh is not None:
-        slices = cut(equation, path, optimize, dtype.itemsize, memory_limit, device_count(mesh))
-        if slices.count > 1:
-            return contract_in_slices(arrays, slices, dtype, allow_tf32, mesh)
-    contract = contract_pair_by_pair if any_sharded(arrays) else contract_network
-    return contract(arrays, equation, path, dtype, allow_tf32)
+    if preferred_element_type is not None:
+        dtype, arrays = _preferred(op, preferred_element_type, dtype, arrays)
+    equation = resolve(op, terms, output, {name: array.shape for name, array in named.items()})
+    path, allow_tf32 = find_path(equation, optimize), allows_tf32(op, precision)
+
+    slices = cut(equation, path, optimize, dtype.itemsize, memory_limit, device_count(mesh))
+    if slices.count > 1:
+        result = contract_in_slices(arrays, slices, dtype, allow_tf32, mesh)
+    else:
+        contract = contract_pair_by_pair if any_sharded(arrays) else contract_network
+        result = contract(arrays, equation, path, dtype, allow_tf32)
+    if preferred_element_type is None:
+        result = weak_if_promoted_so(result, named.values())
+    return result if out_sharding is None else jax.reshard(result, out_sharding)
+
+
+def _preferred(
+    op: str, preferred: DTypeLike, promoted: np.dtype, arrays: list[jax.Array]
+) -> tuple[np.dtype, list[jax.Array]]:
+    """The kernels widen an operand as they read it; narrowing takes a copy."""
+    dtype = as_dtype(op, "preferred_element_type", preferred)
+    check_dtype(op, "preferred_element_type", dtype, "c" if promoted.kind == "c" else "bifc")
+    return dtype, [
+        x
+        if np.can_cast(x.dtype, dtype)
+        else x.astype(dtype if x.dtype.kind == "c" else real_dtype(dtype))
+        for x in arrays
+    ]

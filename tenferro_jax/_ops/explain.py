@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
 from tenferro_jax._ops.primitive import OPS
+from tenferro_jax._ops.pytrees import trace_arrays
 from tenferro_jax._ops.verdicts import Verdict, verdict_on
 from tenferro_jax._plan.steps import short_type
 from tenferro_jax._runtime.device import current_target
@@ -42,6 +44,7 @@ class Explanation:
     arch: str
     kernels: tuple[KernelReport, ...]
     decisions: tuple[Decision, ...] = ()
+    has_loops: bool = False  # some kernels run many times
 
     def __str__(self) -> str:
         return "\n".join([*self._decision_lines(), *self._kernel_lines()])
@@ -65,6 +68,7 @@ class Explanation:
             f"{count} kernel{'s' * (count != 1)} for {self.arch}: "
             f"{sum(k.bytes for k in self.kernels):,} bytes, "
             f"{sum(k.flops for k in self.kernels):,} flops"
+            f"{', counting the body of a loop once' * self.has_loops}"
         )
         return [*_table(rows, "<<<>>>"), summary] if count else [summary]
 
@@ -76,16 +80,18 @@ def _table(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
         yield "  ".join(cells).rstrip()
 
 
-def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
-    """Lists the kernels of `fn(*args)` with their strategy, bytes, flops and workspace.
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Lists the kernels of `fn(*args, **kwargs)` with their strategy, bytes, flops and workspace.
 
-    It compiles nothing and needs no GPU; `args` may be `jax.ShapeDtypeStruct`s. A kernel in a
+    It compiles nothing and needs no GPU; arrays may be `jax.ShapeDtypeStruct`s, and strings,
+    integers and the like reach `fn` as they are. A kernel in a
     loop or a branch is listed once. If `fn` uses `accelerate`, it also lists what was rewritten,
     and what was left to XLA and why.
     """
     target = current_target()
     kernels = []
-    jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
+    args = jax.tree.map(lambda x: jnp.asarray(x) if type(x) in (float, complex) else x, args)
+    jaxpr = trace_arrays(fn, args, kwargs)[0].jaxpr
     for equation in equations(jaxpr):
         if op := OPS.get(equation.primitive):
             plan = op.plan(target, *(x.aval for x in equation.invars), **equation.params)
@@ -102,7 +108,17 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
                 for s in plan.steps
             ]
     decisions = (Decision(*alike, count) for alike, count in Counter(_decisions(jaxpr)).items())
-    return Explanation(target.arch, tuple(kernels), tuple(decisions))
+    return Explanation(target.arch, tuple(kernels), tuple(decisions), _has_looped_kernels(jaxpr))
+
+
+def _has_looped_kernels(jaxpr: Jaxpr) -> bool:
+    return any(
+        inner.primitive in OPS
+        for loop in equations(jaxpr)
+        if loop.primitive in (primitives.scan_p, primitives.while_p)
+        for body in jaxprs_in_params(loop.params)
+        for inner in equations(body)
+    )
 
 
 def _decisions(jaxpr: Jaxpr, outer: Verdict | None = None) -> Iterator[tuple[str, str, bool, str]]:

@@ -19,6 +19,9 @@ from tenferro_jax._ops.subscripts import Equation
 
 _MOST_SLICES = 1 << 30  # the loop counts in 32 bits
 _PADDING = 256  # bytes to which XLA rounds up a buffer
+# cuBLAS's workspace, and what a launch of small steps keeps alive. No slicing shrinks it, so it
+# is left out for networks that are smaller still.
+_WORKSPACE_BYTES = 48 << 20
 _SUBTREES_PER_CUT = 64  # that cotengra reorders; more take longer than they save
 _NOTABLE_OVERHEAD = 100
 
@@ -53,6 +56,8 @@ def cut(
 ) -> Slices:
     """The path is reordered to suit the slices only if the user left its choice to us."""
     limit = inf if limit is None else byte_limit("einsum", "memory_limit", limit)
+    if (limit == inf and devices == 1) or 0 in equation.extents:
+        return Slices(equation, (1,) * len(equation.extents), path)
     reorders = isinstance(optimize, str) or optimize is True
     slices, overhead = _cut(equation, path, reorders, itemsize, limit, devices)
     if overhead > _NOTABLE_OVERHEAD:
@@ -68,8 +73,6 @@ def cut(
 def _cut(
     equation: Equation, path: Path, reorders: bool, itemsize: int, limit: float, devices: int
 ) -> tuple[Slices, float]:
-    if 0 in equation.extents:  # then nothing is computed
-        return Slices(equation, (1,) * len(equation.extents), path), 1
     tree = _Tree(equation, path, itemsize, result_copies=2 if devices > 1 else 1)
     least = inf
     while tree.count <= _MOST_SLICES:
@@ -181,7 +184,8 @@ class _Tree:
             held += sizes[-1]
             peak = max(peak, held + sizes[lhs] + sizes[rhs] + sizes[-1])
             held -= sum(sizes[tensor] for tensor in (lhs, rhs) if tensor >= operands)
-        return self._result_copies * self.result_bytes + peak
+        workspace = _WORKSPACE_BYTES if peak >= _WORKSPACE_BYTES else 0
+        return self._result_copies * self.result_bytes + peak + workspace
 
     def shrink_the_largest_tensor(self, reorders: bool) -> None:
         tree = self._tree

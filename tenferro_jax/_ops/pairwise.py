@@ -1,13 +1,14 @@
 """One or two labelled tensors, contracted on the primitives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core.primitives import convert_element_type_p
 
-from tenferro_jax._ops.arguments import real_dtype
+from tenferro_jax._ops.arguments import promoted_type, real_dtype
 from tenferro_jax._ops.contract_primitive import bind_contract
 from tenferro_jax._ops.subscripts import Equation
 from tenferro_jax._ops.transpose import transpose
@@ -29,6 +30,15 @@ def tensors_of(equation: Equation, arrays: Sequence[jax.Array]) -> list[Tensor]:
 def step_dtype(dtype: np.dtype, *tensors: Tensor) -> np.dtype:
     """An intermediate has the final result's precision, but is real for as long as it can be."""
     return dtype if any(t.array.dtype.kind == "c" for t in tensors) else real_dtype(dtype)
+
+
+def weak_if_promoted_so(result: jax.Array, operands: Iterable[Any]) -> jax.Array:
+    """As in jax.numpy, an integer array times a Python float is still weakly typed."""
+    if not promoted_type(*operands)[1]:
+        return result
+    return convert_element_type_p.bind(
+        result, new_dtype=result.dtype, weak_type=True, sharding=None
+    )
 
 
 def reduce_to(equation: Equation, x: Tensor, out: Sequence[int], dtype: np.dtype) -> Tensor:

@@ -1,12 +1,13 @@
 """Separating a pytree's arrays, which are traced, from the rest, which is not."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 _ARRAY = object()
 
@@ -55,3 +56,19 @@ def split_arrays(tree: Any) -> tuple[list[Any], Skeleton]:
     rest = tuple(_ARRAY if _is_array(leaf) else leaf for leaf in leaves)
     arrays = [leaf for leaf, mark in zip(leaves, rest, strict=True) if mark is _ARRAY]
     return arrays, Skeleton(structure, rest)
+
+
+def trace_arrays(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[ClosedJaxpr, list[Any], Skeleton]:
+    """A jaxpr from the arrays in a call to those in its result; those arguments; that result."""
+    arrays, arguments = split_arrays((args, kwargs))
+    results = []
+
+    def flat(*tracers: Any) -> list[Any]:
+        args, kwargs = arguments.filled(tracers)
+        outputs, skeleton = split_arrays(fn(*args, **kwargs))
+        results.append(skeleton)
+        return outputs
+
+    return jax.make_jaxpr(flat)(*arrays), arrays, results[-1]
