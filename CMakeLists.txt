@@ -37,9 +37,11 @@ if(NOT CUDA_INCLUDE_DIR)
 endif()
 
 nanobind_add_module(_ffi STABLE_ABI NOMINSIZE
-  ffi/cublas.cc ffi/driver.cc ffi/gemm.cc ffi/launch.cc ffi/module.cc ffi/session.cc)
+  ffi/cublas_lt.cc ffi/gemm.cc ffi/launch.cc ffi/loaded_kernel.cc ffi/module.cc ffi/stream.cc)
 target_compile_features(_ffi PRIVATE cxx_std_17)
 target_compile_options(_ffi PRIVATE -Wall -Wextra)
+target_include_directories(_ffi PRIVATE ffi/include)
 target_include_directories(_ffi SYSTEM PRIVATE "${XLA_INCLUDE_DIR}" "${CUDA_INCLUDE_DIR}")
 target_link_libraries(_ffi PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _ffi LIBRARY DESTINATION tenferro_jax/_runtime)
+install(DIRECTORY ffi/include DESTINATION tenferro_jax)

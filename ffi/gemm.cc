@@ -3,31 +3,26 @@
 #include <complex>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <stdexcept>
 #include <utility>
 
-#include "call.h"
-#include "cublas.h"
-#include "session.h"
+#include "cublas_lt.h"
+#include "targets.h"
 
 namespace tenferro {
 namespace {
 
-class LazyHandle {
+class LtHandle {
  public:
-  Cublas::Handle* Get() {
-    const std::lock_guard lock(mutex_);
-    if (handle_ == nullptr) {
-      Cublas::Handle* created = nullptr;
-      Check(Cublas::Get().create_handle(&created), "create a cuBLAS handle");
-      handle_ = created;
-    }
-    return handle_;
-  }
+  static constexpr CacheLimits kCache{"cuBLASLt handle", 1, 0};
+
+  LtHandle() { Check(Cublas::Get().create_handle(&handle_), "create a cuBLAS handle"); }
+  ~LtHandle() { Cublas::Get().destroy_handle(handle_); }
+
+  size_t bytes() const { return 0; }
+  Cublas::Handle* get() const { return handle_; }
 
  private:
-  std::mutex mutex_;
   Cublas::Handle* handle_ = nullptr;
 };
 
@@ -88,14 +83,26 @@ uint32_t Alignment(const void* data) {
   return static_cast<uint32_t>(address & -address);
 }
 
-void Initialize(const Session& session, const Call&) { session.PerContext<LazyHandle>().Get(); }
+class Gemm : public Handler {
+ public:
+  static constexpr bool kUsesWorkspace = true;
 
-void Execute(const Session& session, const Call& call) {
+  Gemm(Session& session, const Call& call) {
+    PayloadVersion(call, 1);
+    handle_ = session.Cached<LtHandle>("").get();
+  }
+
+  void Execute(Session& session, const Call& call) const;
+
+ private:
+  Cublas::Handle* handle_;
+};
+
+void Gemm::Execute(Session& session, const Call& call) const {
   using MatrixField = Cublas::MatrixField;
   using PreferenceField = Cublas::PreferenceField;
   using ProductField = Cublas::ProductField;
   const Cublas& cublas = Cublas::Get();
-  Cublas::Handle* const handle = session.PerContext<LazyHandle>().Get();
 
   const auto sizes = call.FixedIntegers("sizes", 4);
   const int64_t m = sizes[0], n = sizes[1], k = sizes[2], batch = sizes[3];
@@ -110,7 +117,7 @@ void Execute(const Session& session, const Call& call) {
   const void* alpha = scaled ? call.Operand(2).untyped_data() : types.one;
   const void* beta = scaled ? call.Operand(3).untyped_data() : types.zero;
   void* c = call.Result(0).untyped_data();
-  const ffi::AnyBuffer workspace = call.Result(1);
+  const Bytes workspace = session.RemainingWorkspace();
 
   Descriptor product(cublas.create_product, cublas.set_product, cublas.destroy_product,
                      types.compute, types.data);
@@ -130,7 +137,7 @@ void Execute(const Session& session, const Call& call) {
              c_matrix = describe(2, m, n);
 
   Descriptor preference(cublas.create_preference, cublas.set_preference, cublas.destroy_preference);
-  preference.Set<uint64_t>(PreferenceField::kWorkspaceBytes, workspace.size_bytes());
+  preference.Set<uint64_t>(PreferenceField::kWorkspaceBytes, workspace.size);
   preference.Set(PreferenceField::kAlignmentA, Alignment(a));
   preference.Set(PreferenceField::kAlignmentB, Alignment(b));
   preference.Set(PreferenceField::kAlignmentC, Alignment(c));
@@ -138,18 +145,18 @@ void Execute(const Session& session, const Call& call) {
 
   Cublas::Choice choice;
   int found = 0;
-  Check(cublas.choose(handle, product.get(), a_matrix.get(), b_matrix.get(), c_matrix.get(),
+  Check(cublas.choose(handle_, product.get(), a_matrix.get(), b_matrix.get(), c_matrix.get(),
                       c_matrix.get(), preference.get(), 1, &choice, &found),
         "find a cuBLAS kernel for the product");
   if (found == 0) throw std::runtime_error("cuBLAS has no kernel for the product");
-  Check(cublas.multiply(handle, product.get(), alpha, a, a_matrix.get(), b, b_matrix.get(), beta, c,
-                        c_matrix.get(), c, c_matrix.get(), choice.algorithm,
-                        workspace.untyped_data(), workspace.size_bytes(), session.stream()),
+  Check(cublas.multiply(handle_, product.get(), alpha, a, a_matrix.get(), b, b_matrix.get(), beta,
+                        c, c_matrix.get(), c, c_matrix.get(), choice.algorithm, workspace.data,
+                        workspace.size, session.stream()),
         "run cuBLAS's GEMM");
 }
 
 }  // namespace
 
-Target GemmTarget() { return MakeTarget<Initialize, Execute>(); }
+Target GemmTarget() { return MakeTarget<Gemm>(); }
 
 }  // namespace tenferro

@@ -1,15 +1,12 @@
-// tenferro_launch: runs the kernel whose cubin the call carries.
+// tenferro_launch: runs the kernel whose image the call carries.
 #include <cstdint>
-#include <map>
-#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "call.h"
-#include "driver.h"
-#include "session.h"
+#include "loaded_kernel.h"
+#include "targets.h"
 
 namespace tenferro {
 namespace {
@@ -17,93 +14,98 @@ namespace {
 // Where a kernel parameter comes from.
 enum class Source : int64_t { kOperand = 0, kResult = 1, kConstant = 2, kZeroedResult = 3 };
 
-CUfunction Load(const Call& call) {
-  const Driver& driver = Driver::Get();
-  // The copy aligns the image, which an attribute's bytes need not be.
-  const std::string image(call.Attribute<std::string_view>("image"));
-  const std::string name(call.Attribute<std::string_view>("kernel"));
-  const auto shared_bytes = static_cast<int>(call.Attribute<int64_t>("shared_bytes"));
+struct Parameter {
+  Source source;
+  size_t position;
+  size_t alignment;
+};
 
-  CUmodule module = nullptr;
-  const CUresult status = driver.cuModuleLoadData(&module, image.c_str());
-  if (status == CUDA_ERROR_NO_BINARY_FOR_GPU) {
-    throw std::invalid_argument(
-        "the kernel was compiled for " + std::string(call.Attribute<std::string_view>("arch")) +
-        ", which this GPU cannot run. Lower the program again for this GPU.");
-  }
-  Check(status, "load the kernel's image");
-  try {
-    CUfunction function = nullptr;
-    Check(driver.cuModuleGetFunction(&function, module, name.c_str()),
-          ("find the kernel '" + name + "'").c_str());
-    Check(driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                    shared_bytes),
-          "reserve the kernel's shared memory");
-    return function;
-  } catch (...) {
-    driver.cuModuleUnload(module);
-    throw;
-  }
+LaunchShape::Dimensions ReadDimensions(const Call& call, std::string_view name) {
+  const Integers values = call.FixedIntegers(name, 3);
+  return {static_cast<unsigned>(values[0]), static_cast<unsigned>(values[1]),
+          static_cast<unsigned>(values[2])};
 }
 
-class LoadedKernels {
+class Launch : public Handler {
  public:
-  CUfunction FindOrLoad(const Call& call) {
-    const auto key = call.Attribute<std::string_view>("key");
-    const std::lock_guard lock(mutex_);
-    auto found = by_key_.find(key);
-    if (found == by_key_.end()) found = by_key_.emplace(key, Load(call)).first;
-    return found->second;
+  Launch(Session& session, const Call& call) {
+    const bool extended = PayloadVersion(call, 2) >= 2;
+    shape_.grid = ReadDimensions(call, "grid");
+    shape_.block = ReadDimensions(call, "block");
+    shape_.shared_bytes = call.Attribute<int64_t>("shared_bytes");
+    if (extended) {
+      shape_.cluster = ReadDimensions(call, "cluster");
+      shape_.cooperative = call.Attribute<bool>("cooperative");
+    }
+    ReadParameters(call, extended);
+    kernel_ = &session.Cached<LoadedKernel>(call.Attribute<std::string_view>("key"),
+                                            session.device(), call);
+    kernel_->CheckShape(session.device(), shape_);
+  }
+
+  void Execute(Session& session, const Call& call) const {
+    // The addresses lie side by side in the order of `sources`, null for a constant, and `sources`
+    // may outnumber the kernel's parameters. Its last parameter can thus be a struct with an array
+    // of pointers that spans all the remaining entries, so that one cubin serves any count.
+    const size_t count = parameters_.size();
+    static thread_local std::vector<void*> storage;
+    storage.assign(2 * count, nullptr);
+    void** const values = storage.data();
+    void** const addresses = values + count;
+    for (size_t i = 0; i < count; ++i) {
+      if (parameters_[i].source == Source::kConstant) {
+        values[i] = const_cast<char*>(constants_.data() + parameters_[i].position);
+      } else {
+        addresses[i] = PrepareBuffer(i, call, session.stream());
+        values[i] = &addresses[i];
+      }
+    }
+    kernel_->Launch(shape_, values, session.stream());
   }
 
  private:
-  std::mutex mutex_;
-  std::map<std::string, CUfunction, std::less<>> by_key_;
-};
-
-void Initialize(const Session& session, const Call& call) {
-  session.PerContext<LoadedKernels>().FindOrLoad(call);
-}
-
-void Execute(const Session& session, const Call& call) {
-  const CUfunction function = session.PerContext<LoadedKernels>().FindOrLoad(call);
-  const auto sources = call.Attribute<Integers>("sources");
-  const auto positions = call.FixedIntegers("positions", sources.size());
-  const auto constants = call.Attribute<std::string_view>("constants");
-
-  std::vector<void*> addresses(sources.size());
-  std::vector<void*> parameters(sources.size());
-  for (size_t i = 0; i < sources.size(); ++i) {
-    const auto source = static_cast<Source>(sources[i]);
-    const auto position = static_cast<size_t>(positions[i]);
-    parameters[i] = &addresses[i];
-    if (source == Source::kOperand) {
-      addresses[i] = call.Operand(position).untyped_data();
-    } else if (source == Source::kResult) {
-      addresses[i] = call.Result(position).untyped_data();
-    } else if (source == Source::kZeroedResult) {
-      const ffi::AnyBuffer result = call.Result(position);
-      addresses[i] = result.untyped_data();
-      Check(Driver::Get().cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(addresses[i]), 0,
-                                          result.size_bytes(), session.stream()),
-            "zero a buffer");
-    } else if (source == Source::kConstant && position < constants.size()) {
-      parameters[i] = const_cast<char*>(constants.data() + position);
-    } else {
-      throw std::invalid_argument("kernel parameter " + std::to_string(i) + " has no source");
+  void ReadParameters(const Call& call, bool extended) {
+    constants_ = call.Attribute<std::string_view>("constants");
+    const auto sources = call.Attribute<Integers>("sources");
+    const auto positions = call.FixedIntegers("positions", sources.size());
+    for (size_t i = 0; i < sources.size(); ++i) {
+      const auto source = static_cast<Source>(sources[i]);
+      const auto position = static_cast<size_t>(positions[i]);
+      const int64_t alignment = extended ? call.FixedIntegers("alignments", sources.size())[i] : 1;
+      if (source < Source::kOperand || source > Source::kZeroedResult || alignment < 1 ||
+          (source == Source::kConstant && position >= constants_.size())) {
+        throw std::invalid_argument("kernel parameter " + std::to_string(i + 1) + " has no source");
+      }
+      parameters_.push_back({source, position, static_cast<size_t>(alignment)});
     }
   }
 
-  const auto grid = call.FixedIntegers("grid", 3);
-  const auto block = call.FixedIntegers("block", 3);
-  Check(Driver::Get().cuLaunchKernel(function, grid[0], grid[1], grid[2], block[0], block[1],
-                                     block[2], call.Attribute<int64_t>("shared_bytes"),
-                                     session.stream(), parameters.data(), nullptr),
-        "launch the kernel");
-}
+  void* PrepareBuffer(size_t index, const Call& call, CUstream stream) const {
+    const auto [source, position, alignment] = parameters_[index];
+    const ffi::AnyBuffer buffer =
+        source == Source::kOperand ? call.Operand(position) : call.Result(position);
+    const auto address = reinterpret_cast<CUdeviceptr>(buffer.untyped_data());
+    if (address % alignment != 0) {
+      throw std::invalid_argument(
+          "parameter " + std::to_string(index + 1) + " points to a type that needs " +
+          std::to_string(alignment) +
+          "-byte alignment, but XLA passed a slice that lacks it. Pass a whole array, or declare "
+          "a pointer to the array's element type.");
+    }
+    if (source == Source::kZeroedResult && buffer.size_bytes() > 0) {
+      Check(TENFERRO_CU(cuMemsetD8Async)(address, 0, buffer.size_bytes(), stream), "zero a buffer");
+    }
+    return buffer.untyped_data();
+  }
+
+  LaunchShape shape_;
+  std::vector<Parameter> parameters_;
+  std::string constants_;
+  const LoadedKernel* kernel_;
+};
 
 }  // namespace
 
-Target LaunchTarget() { return MakeTarget<Initialize, Execute>(); }
+Target LaunchTarget() { return MakeTarget<Launch>(); }
 
 }  // namespace tenferro

@@ -1,26 +1,19 @@
-// Hands the handlers to Python, in the form that jax.ffi.register_ffi_target takes.
-#include <nanobind/nanobind.h>
+// Hands our handlers to Python, as any other extension does.
+#include <cstdint>
 
-#include "call.h"
-
-namespace nb = nanobind;
-
-namespace {
-
-nb::dict Stages(tenferro::Target target) {
-  nb::dict stages;
-  stages["initialize"] = nb::capsule(reinterpret_cast<void*>(target.initialize));
-  stages["execute"] = nb::capsule(reinterpret_cast<void*>(target.execute));
-  return stages;
-}
-
-}  // namespace
+#include "targets.h"
+#include "tenferro/extension.h"
 
 NB_MODULE(_ffi, module) {
-  module.def("targets", [] {
-    nb::dict targets;
-    targets["tenferro_launch"] = Stages(tenferro::LaunchTarget());
-    targets["tenferro_gemm"] = Stages(tenferro::GemmTarget());
-    return targets;
+  tenferro::Export(module, {{"tenferro_launch", tenferro::LaunchTarget()},
+                            {"tenferro_gemm", tenferro::GemmTarget()},
+                            {"tenferro_stream", tenferro::StreamTarget()}});
+
+  module.def("last_stream", [](int ordinal) {
+    return reinterpret_cast<uintptr_t>(tenferro::LastStream(ordinal));
   });
+
+  // A DLPack tensor starts with its address.
+  module.def("dlpack_address",
+             [](nanobind::capsule tensor) { return *static_cast<uintptr_t*>(tensor.data()); });
 }

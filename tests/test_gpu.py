@@ -95,7 +95,9 @@ import jax, numpy as np, tenferro_jax as tj
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
 x = np.ones((300, 7, 500), np.float32)
-assert np.asarray(jax.jit(lambda x: tj.einsum("abc,abd->cd", x, x))(x)).min() == 2100
+mark = tj.cuda.Kernel("__global__ void mark(float v, float* x) { *x = v; }", "mark")
+call = lambda x: mark(7, tj.cuda.InOut(tj.einsum("abc,abd->cd", x, x)), grid=1, block=1)
+assert np.unique(np.asarray(jax.jit(call)(x))).tolist() == [7, 2100]
 print(events.count("/jax/compilation_cache/cache_hits"))
 """
     settings = {
@@ -122,9 +124,7 @@ def test_handler_errors_name_the_op_and_the_next_call_works(monkeypatch):
         patch.setattr(
             calls, "launch_of", lambda kernel: replace(launch_of(kernel), shared_bytes=1 << 20)
         )
-        with pytest.raises(
-            Exception, match=r"some_op: could not reserve .* CUDA_ERROR_INVALID_VALUE"
-        ):
+        with pytest.raises(Exception, match="some_op: shared_bytes is 1048576"):
             transpose_for(target)
     with monkeypatch.context() as patch:
         patch.setattr(calls, "PAYLOAD_VERSION", 99)

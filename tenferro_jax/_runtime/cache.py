@@ -16,12 +16,14 @@ _SUFFIXES = (".cubin", ".partial")
 
 
 class MemoryCache:
-    """Forgets the least recently used entries beyond `capacity` bytes."""
+    """Forgets the least recently used entries beyond `capacity` bytes or `max_entries`."""
 
-    def __init__(self, capacity: int = 128 * _MEBIBYTE) -> None:
+    def __init__(self, capacity: int = 128 * _MEBIBYTE, max_entries: int = 512) -> None:
         self._capacity = capacity
+        self._max_entries = max_entries
         self._entries: OrderedDict[str, bytes] = OrderedDict()
         self._bytes = 0
+        self._evictions = 0
         self._lock = threading.Lock()
 
     def get(self, key: str) -> bytes | None:
@@ -34,8 +36,19 @@ class MemoryCache:
         with self._lock:
             self._bytes += len(image) - len(self._entries.pop(key, b""))
             self._entries[key] = image
-            while self._bytes > self._capacity:
+            while self._bytes > self._capacity or len(self._entries) > self._max_entries:
                 self._bytes -= len(self._entries.popitem(last=False)[1])
+                self._evictions += 1
+
+    def usage(self) -> tuple[int, int, int]:
+        """Entries, bytes and evictions."""
+        with self._lock:
+            return len(self._entries), self._bytes, self._evictions
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._bytes = 0
 
 
 class DiskCache:
@@ -74,6 +87,10 @@ class DiskCache:
                     "every process compiles anew. Set TENFERRO_CACHE_DIR to a writable folder.",
                     stacklevel=2,
                 )
+
+    def clear(self) -> None:
+        for path in self._folder.glob("*.cubin"):
+            path.unlink(missing_ok=True)
 
     def _write(self, key: str, content: bytes) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from tenferro_jax._plan.steps import Plan, Step
 from tenferro_jax._plan.target import Target
 from tenferro_jax._runtime.compiler import CompileError, cubin_for
 from tenferro_jax._runtime.device import local_capability
+from tenferro_jax._runtime.extensions import register_extension
 from tenferro_jax._runtime.libraries import load_cublas
 
 PAYLOAD_VERSION = 1
@@ -22,7 +23,7 @@ PAYLOAD_VERSION = 1
 Buffers = Mapping[str, Any]
 
 
-class _Source(IntEnum):
+class Source(IntEnum):
     """Where a kernel parameter comes from; mirrors ffi/launch.cc."""
 
     OPERAND = 0
@@ -36,8 +37,7 @@ def register_targets() -> None:
     if sys.platform == "linux":
         from tenferro_jax._runtime import _ffi
 
-        for name, stages in _ffi.targets().items():
-            jax.ffi.register_ffi_target(name, stages, platform="CUDA")
+        register_extension(_ffi)
 
 
 def run_plan(
@@ -71,7 +71,7 @@ def call_step(op: str, target: Target, step: Step, buffers: Buffers) -> Sequence
     return call(*operands, version=np.int64(PAYLOAD_VERSION), op=op, **payload)
 
 
-def _integers(values: Sequence[int]) -> np.ndarray:
+def integers(values: Sequence[int]) -> np.ndarray:
     return np.array(values, np.int64)
 
 
@@ -79,10 +79,10 @@ def _gemm_payload(kernel: Gemm) -> dict[str, Any]:
     if local_capability() is not None:  # lowering for another machine needs no cuBLAS here
         load_cublas()
     return {
-        "sizes": _integers(kernel.sizes),
-        "operations": _integers(kernel.operations),
-        "leading": _integers(kernel.leading),
-        "batch_strides": _integers(kernel.batch_strides),
+        "sizes": integers(kernel.sizes),
+        "operations": integers(kernel.operations),
+        "leading": integers(kernel.leading),
+        "batch_strides": integers(kernel.batch_strides),
         "scaled": kernel.problem.arithmetic.scales,
         "allow_tf32": kernel.problem.arithmetic.allow_tf32,
     }
@@ -98,12 +98,12 @@ def _launch_payload(op: str, target: Target, step: Step) -> dict[str, Any]:
     constants = bytes(8)  # a null pointer
     parameters, operands = [], 0
     for name in step.reads:
-        parameters.append((_Source.CONSTANT, 0) if name is None else (_Source.OPERAND, operands))
+        parameters.append((Source.CONSTANT, 0) if name is None else (Source.OPERAND, operands))
         operands += name is not None
     for position, buffer in enumerate(step.writes):
-        parameters.append((_Source.ZEROED_RESULT if buffer.zeroed else _Source.RESULT, position))
+        parameters.append((Source.ZEROED_RESULT if buffer.zeroed else Source.RESULT, position))
     for constant in launch.constants:
-        parameters.append((_Source.CONSTANT, len(constants)))
+        parameters.append((Source.CONSTANT, len(constants)))
         constants += constant
     sources, positions = zip(*parameters, strict=True)
     return {
@@ -111,10 +111,10 @@ def _launch_payload(op: str, target: Target, step: Step) -> dict[str, Any]:
         "arch": target.arch,
         "key": f"{cubin.key}:{launch.shared_bytes}",
         "image": cubin.image,
-        "grid": _integers(launch.grid),
-        "block": _integers((launch.threads, 1, 1)),
+        "grid": integers(launch.grid),
+        "block": integers((launch.threads, 1, 1)),
         "shared_bytes": np.int64(launch.shared_bytes),
-        "sources": _integers(sources),
-        "positions": _integers(positions),
+        "sources": integers(sources),
+        "positions": integers(positions),
         "constants": constants,
     }

@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,48 +35,64 @@ class Cubin(NamedTuple):
 class Compiled(NamedTuple):
     image: bytes
     log: str
+    symbol: str = ""  # of the kernel that was asked for by name
 
     @property
     def spills(self) -> bool:
         return re.search(r"\b[1-9]\d* bytes spill", self.log) is not None
 
 
-class CacheInfo(NamedTuple):
-    """Counts since the process started."""
+class Counts(NamedTuple):
+    """Since the process started."""
 
     compiles: int
     hits: int  # in memory or on disk
     disk_hits: int
 
 
-def cache_info() -> CacheInfo:
-    """How many kernels have been compiled, and how many were found in a cache instead."""
+def counts() -> Counts:
     with _counting:
-        return CacheInfo(_found["nowhere"], _found["memory"] + _found["disk"], _found["disk"])
+        return Counts(_found["nowhere"], _found["memory"] + _found["disk"], _found["disk"])
+
+
+def memory_usage() -> tuple[int, int, int]:
+    return _memory.usage()
+
+
+def forget_compiled(disk: bool) -> None:
+    _memory.clear()
+    if disk:
+        _disk_cache(cache_root()).clear()
 
 
 def cubin_for(source: str, arch: str, options: tuple[str, ...] = ()) -> Cubin:
-    key = hashlib.sha256(
-        json.dumps([_toolchain_digest(), arch, options, source]).encode()
-    ).hexdigest()
-    place, image = "memory", _memory.get(key)
-    if image is None:
+    key = key_of(arch, options, source)
+    return Cubin(key, cached(key, lambda: compile_source(source, arch, options).image))
+
+
+def key_of(*inputs: Any) -> str:
+    return hashlib.sha256(json.dumps([_toolchain_digest(), *inputs]).encode()).hexdigest()
+
+
+def cached(key: str, build: Callable[[], bytes]) -> bytes:
+    place, content = "memory", _memory.get(key)
+    if content is None:
         disk = _disk_cache(cache_root())
-        place, image = "disk", disk.get(key)
-        if image is None:
-            place, image = "nowhere", compile_source(source, arch, options).image
-            disk.put(key, image)
-        _memory.put(key, image)
+        place, content = "disk", disk.get(key)
+        if content is None:
+            place, content = "nowhere", build()
+            disk.put(key, content)
+        _memory.put(key, content)
     with _counting:
         _found[place] += 1
-    return Cubin(key, image)
+    return content
 
 
 def compile_source(source: str, arch: str, options: tuple[str, ...] = ()) -> Compiled:
     """Gives up resident blocks, and so gains registers, until nothing spills."""
     for percent in _OCCUPANCY_PERCENTS:
         target = f"--gpu-architecture={arch}", f"-DTF_OCCUPANCY_PERCENT={percent}"
-        compiled = _run_nvrtc(source, (*_OPTIONS, *target, *options))
+        compiled = run_nvrtc(source, (*_OPTIONS, *target, *options), headers())
         if not compiled.spills:
             break
     return compiled
@@ -99,10 +116,14 @@ def _checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(values)
 
 
-def _run_nvrtc(source: str, options: tuple[str, ...]) -> Compiled:
+def run_nvrtc(
+    source: str, options: Sequence[str], includes: Mapping[str, str], kernel: str = ""
+) -> Compiled:
+    """`kernel` is a C++ expression that names a kernel, which is instantiated if need be."""
     api = nvrtc()
-    names = [name.encode() for name in headers()]
-    texts = [text.encode() for text in headers().values()]
+    names = [name.encode() for name in includes]
+    texts = [text.encode() for text in includes.values()]
+    expression = kernel.encode()
     (program,) = _checked(
         api.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
     )
@@ -114,11 +135,14 @@ def _run_nvrtc(source: str, options: tuple[str, ...]) -> Compiled:
         return bytes(content)
 
     try:
+        if kernel:
+            _checked(api.nvrtcAddNameExpression(program, expression))
         (status,) = api.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)
         text = log.rstrip(b"\0").decode(errors="replace")
         if status != api.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"NVRTC failed with {status.name} ({' '.join(options)}):\n{text}")
-        return Compiled(output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), text)
+        (symbol,) = _checked(api.nvrtcGetLoweredName(program, expression)) if kernel else (b"",)
+        return Compiled(output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), text, symbol.decode())
     finally:
         api.nvrtcDestroyProgram(program)

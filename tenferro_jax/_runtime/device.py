@@ -3,6 +3,7 @@
 import os
 import re
 from functools import cache
+from typing import Any
 
 import jax
 
@@ -11,14 +12,19 @@ from tenferro_jax._plan.target import OLDEST_CAPABILITY, Target, target_for
 _DEFAULT_ARCH = "sm_90"
 
 
+def local_gpus() -> list[Any]:
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return []
+
+
 @cache
 def local_capability() -> int | None:
     """The compute capability of this process's first GPU, such as 90; None with no GPU."""
-    try:
-        device = jax.local_devices(backend="cuda")[0]
-    except RuntimeError:
+    if not (gpus := local_gpus()):
         return None
-    major, minor = device.compute_capability.split(".")
+    major, minor = gpus[0].compute_capability.split(".")
     return 10 * int(major) + int(minor)
 
 

@@ -23,6 +23,23 @@ def nvrtc() -> ModuleType:
 
 
 @cache
+def driver() -> ModuleType:
+    try:
+        from cuda.bindings import driver as bindings
+    except ImportError as error:
+        raise _missing("cuda-python", error) from error
+    return bindings
+
+
+@cache
+def cuda_header_folders() -> tuple[str, ...]:
+    """Where CUB, cooperative groups and the like are, if they are installed."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    return tuple(filter(None, map(find_nvidia_header_directory, ("cccl", "cudart"))))
+
+
+@cache
 def load_cublas() -> None:
     """Brings cuBLAS into the process, where the GEMM handler finds it by name."""
     try:

@@ -1,5 +1,44 @@
-"""The CUDA side of tenferro-jax."""
+"""Your own CUDA kernels and libraries under `jax.jit`; devices, transfers and caches."""
 
-from tenferro_jax._runtime.compiler import cache_info
+import sys as _sys
+from pathlib import Path as _Path
 
-__all__ = ["cache_info"]
+from tenferro_jax._runtime.compiler import CompileError
+from tenferro_jax._runtime.extensions import register_extension
+from tenferro_jax.cuda._arguments import InOut, Out, PerBatch, Scratch
+from tenferro_jax.cuda._caches import cache_info, clear_cache
+from tenferro_jax.cuda._devices import DeviceInfo, devices, gpu_available
+from tenferro_jax.cuda._kernel import Kernel
+from tenferro_jax.cuda._pinned import Pinned
+from tenferro_jax.cuda._session import Pending, Publication, Session, session
+
+__all__ = [
+    "CompileError",
+    "DeviceInfo",
+    "InOut",
+    "Kernel",
+    "Out",
+    "Pending",
+    "PerBatch",
+    "Pinned",
+    "Publication",
+    "Scratch",
+    "Session",
+    "cache_info",
+    "clear_cache",
+    "devices",
+    "gpu_available",
+    "include_dir",
+    "register_extension",
+    "session",
+]
+
+
+def include_dir() -> str:
+    """The folder that holds `tenferro/extension.h`, for building a C++ extension."""
+    if _sys.platform != "linux":
+        raise RuntimeError("the C++ headers are installed on Linux only, as is JAX's CUDA plugin")
+    from tenferro_jax._runtime import _ffi
+
+    # An editable install keeps what CMake installs apart from the Python files.
+    return str(_Path(_ffi.__file__).parents[1] / "include")

@@ -1,4 +1,4 @@
-#include "cublas.h"
+#include "cublas_lt.h"
 
 #include <stdexcept>
 #include <string>

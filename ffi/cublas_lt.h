@@ -10,7 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "shared_library.h"
+#include "tenferro/shared_library.h"
 
 namespace tenferro {
 
@@ -59,6 +59,7 @@ struct Cublas {
   // The name resolves to the copy that cuda-pathfinder or JAX has loaded into the process.
   const SharedLibrary library{"libcublasLt.so.13", "Run: pip install 'tenferro-jax[cuda13]'"};
   Create<Handle>* const create_handle = library["cublasLtCreate"];
+  Destroy<Handle>* const destroy_handle = library["cublasLtDestroy"];
   Create<Product, ComputeType, DataType>* const create_product =
       library["cublasLtMatmulDescCreate"];
   Set<Product, ProductField>* const set_product = library["cublasLtMatmulDescSetAttribute"];

@@ -1,0 +1,57 @@
+// A kernel on the device, and the launches that it allows.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "tenferro/handler.h"
+
+namespace tenferro {
+
+struct LaunchShape {
+  using Dimensions = std::array<unsigned, 3>;
+
+  Dimensions grid;
+  Dimensions block;
+  Dimensions cluster = {};  // zeros for none
+  unsigned shared_bytes;
+  bool cooperative = false;
+
+  static size_t Volume(const Dimensions& extents) {
+    return size_t{extents[0]} * extents[1] * extents[2];
+  }
+};
+
+class LoadedKernel {
+ public:
+  static constexpr CacheLimits kCache{"kernels", 256, 64 << 20};
+
+  // Loads the call's `image`, a cubin or PTX, and reserves its `shared_bytes`.
+  LoadedKernel(const DeviceInfo& device, const Call& call);
+
+  size_t bytes() const { return image_bytes_; }
+
+  // Throws unless the device can run such a launch.
+  void CheckShape(const DeviceInfo& device, const LaunchShape& shape) const;
+
+  void Launch(const LaunchShape& shape, void** parameters, CUstream stream) const;
+
+ private:
+  struct Unload {
+    void operator()(CUmodule module) const { TENFERRO_CU(cuModuleUnload)(module); }
+  };
+
+  int Attribute(CUfunction_attribute attribute) const;
+  void CheckCooperative(const DeviceInfo& device, const LaunchShape& shape) const;
+  void CheckCluster(const DeviceInfo& device, const LaunchShape& shape) const;
+
+  std::unique_ptr<CUmod_st, Unload> module_;
+  CUfunction function_ = nullptr;
+  size_t image_bytes_;
+};
+
+}  // namespace tenferro

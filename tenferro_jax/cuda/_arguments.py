@@ -1,0 +1,76 @@
+"""The wrappers that say what a kernel does with an argument."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def whole_number(what: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{what} must be known when the call is traced, got {value}")
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, got {value!r}") from None
+    if number < least:
+        raise ValueError(f"{what} must be at least {least}, got {number}")
+    return number
+
+
+def as_shape(what: str, shape: Any) -> tuple[int, ...]:
+    extents = shape if np.iterable(shape) else [shape]
+    return tuple(whole_number(f"an extent of {what}'s shape", extent) for extent in extents)
+
+
+@dataclass(frozen=True, init=False)
+class Out:
+    """A new array for the kernel to write. What it leaves unwritten is unspecified."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __init__(self, shape: Any, dtype: Any) -> None:
+        if not jnp.issubdtype(dtype, jnp.number) and not jnp.issubdtype(dtype, bool):
+            raise TypeError(f"Out needs a numeric or boolean dtype, got {dtype!r}")
+        object.__setattr__(self, "shape", as_shape("Out", shape))
+        object.__setattr__(self, "dtype", jax.dtypes.canonicalize_dtype(dtype))
+
+    @classmethod
+    def like(cls, x: Any) -> "Out":
+        return cls(np.shape(x), x.dtype if hasattr(x, "dtype") else jnp.result_type(x))
+
+
+@dataclass(frozen=True, eq=False)
+class InOut:
+    """An array that the kernel updates. XLA copies it first if it is used again."""
+
+    array: Any
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Memory that lasts for one launch, zeroed beforehand if `zero`."""
+
+    nbytes: int
+    zero: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "nbytes", whole_number("Scratch's nbytes", self.nbytes))
+
+
+@dataclass(frozen=True)
+class PerBatch:
+    """An integer argument or grid extent that is multiplied by the batch size.
+
+    That happens under `vmap_method="broadcast_all"` and `"expand_dims"`, where one launch
+    serves the whole batch.
+    """
+
+    count: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", whole_number("PerBatch's count", self.count))

@@ -1,0 +1,44 @@
+"""One view of all the caches."""
+
+from tenferro_jax._runtime import compiler
+from tenferro_jax._runtime.extensions import (
+    ResourceCacheInfo,
+    clear_resource_caches,
+    resource_caches,
+)
+from tenferro_jax.cuda._kernel import forget_launches
+from tenferro_jax.cuda._session import release_idle_memory
+
+
+class CacheInfo(compiler.Counts):
+    """A tuple of three counts, with further attributes in the manner of `os.stat_result`."""
+
+    # Of the compiled kernels in host memory.
+    entries: int = 0
+    bytes: int = 0
+    evictions: int = 0
+    # What is on the devices: loaded kernels, library handles and extensions' resources.
+    resources: tuple[ResourceCacheInfo, ...] = ()
+
+    def __repr__(self) -> str:
+        fields = self._asdict() | vars(self)
+        return f"CacheInfo({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
+
+
+def cache_info() -> CacheInfo:
+    """How many kernels have been compiled or found in a cache, and what the caches hold."""
+    info = CacheInfo(*compiler.counts())
+    info.entries, info.bytes, info.evictions = compiler.memory_usage()
+    info.resources = resource_caches()
+    return info
+
+
+def clear_cache(*, disk: bool = False) -> None:
+    """Empties the caches in host and device memory, and with `disk` the folder too.
+
+    What a compiled program uses stays until the program is gone. The counts go on.
+    """
+    forget_launches()
+    compiler.forget_compiled(disk)
+    clear_resource_caches()
+    release_idle_memory()
