@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from tenferro_jax._runtime.libraries import driver
 
@@ -20,12 +20,12 @@ _TARGET = "tenferro_stream"
 @lru_cache(maxsize=256)
 def _allocator(device: Any, shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], jax.Array]:
     call = jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(shape, dtype))
-    return jax.jit(call, out_shardings=SingleDeviceSharding(device)).lower().compile()
+    return jax.jit(call, out_shardings=make_single_device_sharding(device)).lower().compile()
 
 
 @lru_cache(maxsize=256)
 def _redefiner(device: Any, shape: tuple[int, ...], dtype: np.dtype) -> Callable[..., jax.Array]:
-    array = jax.ShapeDtypeStruct(shape, dtype, sharding=SingleDeviceSharding(device))
+    array = jax.ShapeDtypeStruct(shape, dtype, sharding=make_single_device_sharding(device))
     call = jax.ffi.ffi_call(_TARGET, array, input_output_aliases={0: 0})
     return jax.jit(call, donate_argnums=0).lower(array).compile()
 
