@@ -12,7 +12,7 @@ native = $(shell find $(1) -name build -prune -o -type f \
 	\( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \) -print)
 NATIVE := $(call native,ffi examples)
 
-.PHONY: demo test lint benchmark sanitize
+.PHONY: demo test lint benchmark sanitize check-install
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/contract_network.py $(ARGS)
@@ -26,6 +26,10 @@ benchmark: $(VENV)/installed
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 sanitize: $(VENV)/installed
 	PYTHON=$(BIN)/python tests/sanitize.sh
+
+# Makes environments of its own, outside the checkout. Needs Python 3.12 or newer.
+check-install:
+	PYTHON=$(PYTHON) tests/install.sh
 
 lint: $(VENV)/linters
 	$(BIN)/ruff check .
