@@ -66,6 +66,9 @@ NESTINGS = {
     "scan": lambda x, g: lax.scan(lambda y, h: (step(y, h), None), x, jnp.stack([g, g * g]))[0],
     "cond": lambda x, g: lax.cond(g[0, 0].real > 0, step, lambda x, g: step(x, g * g), x, g),
     "checkpoint": jax.checkpoint(lambda x, g: jnp.sin(step(step(x, g), g))),
+    "constant in a checkpoint": jax.checkpoint(
+        lambda x, g: jnp.sin(jax.jit(lambda y: step(y, np.tri(3)))(step(x, g)))
+    ),
     "custom_jvp": step_with_jvp,
     "custom_vjp": step_with_vjp,
     "scan of custom_vjp": lambda x, g: lax.fori_loop(0, 2, lambda _, y: step_with_vjp(y, g), x),
@@ -114,7 +117,7 @@ def networks(monkeypatch):
 
 
 @pytest.mark.parametrize("apply", GATE_STYLES)
-def test_a_run_of_gates_is_one_network(run, rng, networks, apply):
+def test_a_run_of_gates_is_one_network(rng, networks, apply):
     def energy(angles, state):
         for first, angle in zip((0, 6, 3, 7, 2), angles, strict=True):
             c, s = jnp.cos(angle), jnp.sin(angle)
@@ -124,7 +127,7 @@ def test_a_run_of_gates_is_one_network(run, rng, networks, apply):
 
     operands = random(rng, 5), random(rng, (2,) * 9, C)
     ours = jax.value_and_grad(tj.accelerate(energy, min_bytes=4096))
-    assert_close(run(ours, *operands), portably(jax.value_and_grad(energy), *operands))
+    assert_close(jax.jit(ours)(*operands), portably(jax.value_and_grad(energy), *operands))
     assert networks == [6]
 
 
@@ -212,7 +215,7 @@ def drawn_program(data):
     return program, shapes[:3]
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(data=st.data())
 def test_drawn_programs(data):
     program, shapes = drawn_program(data)

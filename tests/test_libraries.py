@@ -12,7 +12,7 @@ import tenferro_jax as tj
 from tests.programs import our_primitives, primitive_counts
 from tests.reference import assert_close, assert_einsum, random
 
-pytestmark = pytest.mark.filterwarnings("ignore:::cotengra")
+pytestmark = [pytest.mark.jax_free, pytest.mark.filterwarnings("ignore:::cotengra")]
 
 SPEC = "abb,acx,cde,ef,f,dx,g->gxa"
 SHAPES = [(2, 3, 3), (2, 4, 5), (4, 2, 3), (3, 4), (4,), (2, 5), (3,)]

@@ -103,6 +103,24 @@ def test_vdot_booleans_and_vmap(mesh, rng):
     assert collectives(mapped, rows) == set()
 
 
+def test_one_mesh_axis_is_mapped_or_manual_and_the_other_explicit(mesh, rng):
+    x, g = random(rng, (8, 3, 4)), random(rng, (3, 3))
+    operands, expected = (
+        placed(mesh, [x, g], [P("x", None, "y"), P()]),
+        np.einsum("abc,Bb->aBc", x, g),
+    )
+    mapped = jax.vmap(partial(tj.einsum, "bc,Bb->Bc"), (0, None))
+    manual = jax.shard_map(
+        partial(tj.einsum, "abc,Bb->aBc"),
+        in_specs=(P("x"), P()),
+        out_specs=P("x"),
+        axis_names={"x"},
+    )
+    for fn in (mapped, manual):
+        assert_close(jax.jit(fn)(*operands), expected)
+        assert spec_of(fn(*operands)) == P("x", None, "y")
+
+
 def test_out_sharding(mesh, rng):
     a = random(rng, (8, 8))
     result = tj.einsum("ik,kj", *placed(mesh, [a, a], [P(None, "x"), P("x")]), out_sharding=P("x"))

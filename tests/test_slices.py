@@ -72,6 +72,18 @@ def test_the_program_keeps_to_the_limit(rng, limit):
     )
 
 
+@pytest.mark.gpu
+def test_the_program_keeps_to_the_limit_on_a_gpu(rng):
+    operands, limit = corners(rng, 96, "float64"), 1 << 28
+    whole, sliced = (
+        jax.jit(partial(tj.einsum, TETRAHEDRON, memory_limit=x)).lower(*operands).compile()
+        for x in (None, limit)
+    )
+    assert sliced.memory_analysis().temp_size_in_bytes <= limit
+    assert whole.memory_analysis().temp_size_in_bytes > 2 * limit
+    assert_close(sliced(*operands), whole(*operands))
+
+
 def test_a_long_axis_is_cut_into_thick_slabs():
     side = jax.ShapeDtypeStruct((4096, 64), "float32")
     fn = partial(tj.einsum, "ia,ja,ib,jb->", optimize=[(0, 1), (0, 2), (0, 1)], memory_limit=2**26)

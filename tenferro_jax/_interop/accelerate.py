@@ -9,7 +9,7 @@ import jax
 from tenferro_jax._interop.evaluate import Rewriter
 from tenferro_jax._interop.judge import MIN_BYTES, Rules
 from tenferro_jax._ops.memory_limit import byte_limit
-from tenferro_jax._ops.pytrees import Skeleton, split_arrays
+from tenferro_jax._ops.pytrees import packed, unpacked
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -36,9 +36,9 @@ def accelerate(
         )
     rewriter = Rewriter(Rules(byte_limit("accelerate", "min_bytes", min_bytes)))
 
-    def rewritten(arrays: list[Any], arguments: Skeleton) -> tuple[list[Any], Skeleton]:
-        args, kwargs = arguments.filled(arrays)
-        return split_arrays(rewriter.call(fn, *args, **kwargs))
+    def rewritten(arguments: Any) -> Any:
+        args, kwargs = unpacked(arguments)
+        return packed(rewriter.call(fn, *args, **kwargs))
 
     rewritten.__name__ = getattr(fn, "__name__", "accelerated")
     compiled = jax.jit(rewritten, inline=True)
@@ -46,7 +46,6 @@ def accelerate(
     # A jitted function's attributes, such as `lower`, would describe the original.
     @wraps(fn, updated=())
     def accelerated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        arrays, results = compiled(*split_arrays((args, kwargs)))
-        return results.filled(arrays)
+        return unpacked(compiled(packed((args, kwargs))))
 
     return accelerated

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import jax
 from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from tenferro_jax._ops.contract_primitive import contract_p
 
@@ -31,7 +31,10 @@ def _rewritten(rewriter: Rewriting, param: Any) -> Any:
     """A parameter with every jaxpr in it rewritten."""
     if isinstance(param, ClosedJaxpr):
         body = partial(rewriter.evaluate, param.jaxpr, param.consts)
-        return jax.make_jaxpr(body)(*param.in_avals)
+        closed = jax.make_jaxpr(body)(*param.in_avals)
+        if len(closed.consts) > len(param.consts):  # from an inlined jit; not every call takes any
+            return jax.make_jaxpr(jax.jit(jaxpr_as_fun(closed)))(*param.in_avals)
+        return closed
     if isinstance(param, Jaxpr):
         return _rewritten(rewriter, ClosedJaxpr(param, ())).jaxpr
     if isinstance(param, tuple) and any(isinstance(item, ClosedJaxpr) for item in param):

@@ -21,7 +21,7 @@ _MOST_SLICES = 1 << 30  # the loop counts in 32 bits
 _PADDING = 256  # bytes to which XLA rounds up a buffer
 # cuBLAS's workspace, and what a launch of small steps keeps alive. No slicing shrinks it, so it
 # is left out for networks that are smaller still.
-_WORKSPACE_BYTES = 48 << 20
+_WORKSPACE_BYTES = 64 << 20
 _SUBTREES_PER_CUT = 64  # that cotengra reorders; more take longer than they save
 _NOTABLE_OVERHEAD = 100
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -56,6 +56,22 @@ def split_arrays(tree: Any) -> tuple[list[Any], Skeleton]:
     rest = tuple(_ARRAY if _is_array(leaf) else leaf for leaf in leaves)
     arrays = [leaf for leaf, mark in zip(leaves, rest, strict=True) if mark is _ARRAY]
     return arrays, Skeleton(structure, rest)
+
+
+class _Packed(NamedTuple):
+    arrays: list[Any]
+    skeleton: Skeleton
+
+
+def packed(tree: Any) -> Any:
+    """A pytree that can enter or leave `jax.jit`. One of JAX arrays alone costs next to nothing."""
+    if all(isinstance(leaf, jax.Array) for leaf in jax.tree_util.tree_leaves(tree)):
+        return tree
+    return _Packed(*split_arrays(tree))
+
+
+def unpacked(tree: Any) -> Any:
+    return tree.skeleton.filled(tree.arrays) if isinstance(tree, _Packed) else tree
 
 
 def trace_arrays(

@@ -5,10 +5,11 @@ That is why this goes through `shard_map`, and not through XLA's partitioner.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from math import prod
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 Term = Sequence[Hashable]
 MeshAxes = tuple[Hashable, ...]
@@ -51,16 +52,18 @@ class Placement:
 
     def shard_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Of the result."""
-        return NamedSharding(self._mesh, self._spec(self._out)).shard_shape(tuple(shape))
+        parts = (prod(self._mesh.shape[a] for a in self._axes.get(x, ())) for x in self._out)
+        return tuple(extent // count for extent, count in zip(shape, parts, strict=True))
 
     def run(self, on_shards: Callable[..., jax.Array]) -> jax.Array:
         specs = tuple(map(self._spec, self._terms))
+        used = frozenset(axis for axes in self._axes.values() for axis in axes)
         mapped = jax.shard_map(
             on_shards,
             mesh=self._mesh,
             in_specs=specs,
             out_specs=self._spec(self._out),
-            axis_names=frozenset(self._mesh.axis_names) - frozenset(self._mesh.manual_axes),
+            axis_names=used if self._mesh.manual_axes else frozenset(),  # none means all
         )
 
         def placed(*operands: jax.Array) -> jax.Array:
