@@ -37,7 +37,9 @@ from tenferro_jax._runtime.device import current_target
 _BEST_TILES, _OTHER_TILINGS = 9, 5  # for each contraction
 _STEPS_PER_NETWORK = 8
 _SHORTEST = 5e-6  # seconds
-_PRIOR_WEIGHT = 0.3  # keeps a constant that the data say little about near its present value
+_PRIOR_WEIGHT = 0.15  # keeps a constant that the data say little about near its present value
+_CHOICE_WEIGHT = 3
+_CLOSE = 0.04  # estimates that differ by this share are nearly a tie
 
 
 @dataclass
@@ -134,17 +136,23 @@ def quality(samples: Sequence[Sample]) -> str:
 
 
 def fitted(samples: Sequence[Sample]) -> dict[str, float]:
-    """Least squares of log time. Errors within one contraction count more, since they mislead."""
+    """Least squares of log time. Errors that lead to a slow choice count the most."""
     present = {k: v for k, v in vars(tiled_cost).items() if type(v) is float and k.startswith("_")}
     groups = _by_problem(samples)
 
     def constants(logs: np.ndarray) -> dict[str, float]:
         return {k: float(v * np.exp(x)) for (k, v), x in zip(present.items(), logs, strict=True)}
 
+    def of_group(group: list[Sample]) -> np.ndarray:
+        estimates, times = np.log([(x.estimate, x.seconds) for x in group]).T
+        chances = np.exp((estimates.min() - estimates) / _CLOSE)
+        loss = np.average(times - times.min(), weights=chances)
+        errors = estimates - times
+        return np.append(errors - 0.6 * errors.mean(), _CHOICE_WEIGHT * loss)
+
     def residuals(logs: np.ndarray) -> np.ndarray:
         with mock.patch.dict(vars(tiled_cost), constants(logs)):
-            errors = [np.log([x.estimate / x.seconds for x in group]) for group in groups]
-        return np.concatenate([*(x - 0.6 * x.mean() for x in errors), _PRIOR_WEIGHT * logs / 2])
+            return np.concatenate([*map(of_group, groups), _PRIOR_WEIGHT * logs])
 
     solve = import_module("scipy.optimize").least_squares
     return constants(solve(residuals, np.zeros(len(present)), loss="soft_l1", f_scale=0.15).x)

@@ -165,7 +165,7 @@ def is_memory_bound(problem: Contraction, target: Target) -> bool:
 def gemm_seconds(problem: Contraction, layout: GemmLayout, target: Target) -> float:
     _, m, n, k = (problem.extents[role] for role in Role)
     # cuBLAS works on large tiles, and each takes a while to start and to write.
-    start_up = 56 if problem.arithmetic.dtypes[OUT] == np.float64 else 24  # in terms of the sum
+    start_up = 48 if problem.arithmetic.dtypes[OUT] == np.float64 else 24  # in terms of the sum
     padding = round_up(m, 64) / m * round_up(n, 32) / n * (round_up(k, 16) + start_up) / k
     if any(side * problem.itemsize(OUT) % 16 for side in (m, n, k)):
         padding *= _UNALIGNED_SLOWDOWN if problem.arithmetic.dtypes[OUT].kind == "f" else 1

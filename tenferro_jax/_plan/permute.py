@@ -13,6 +13,9 @@ from tenferro_jax._plan.tiles import Counter, Tile, Walk
 THREADS = 512
 
 _TILE_BYTES = 32 * KIB
+_SECTOR_BYTES = 32
+_UNALIGNED_WEIGHT = 4
+_RUNNING_BLOCKS = 512
 _SHARE_OF_COPY = 0.92
 
 
@@ -39,18 +42,27 @@ def permute_kernel(problem: Permutation) -> Permute:
     axes, itemsize = problem.axes, problem.dtype.itemsize
     everything = range(len(axes))
     budget = _TILE_BYTES // max(itemsize, 4)
-    builder = tiles.TileBuilder(axes, [0] * len(axes), [budget])
-    # On a tie the result's runs grow first: a partly written sector costs more than a partly read.
-    builder.lengthen_runs({tiles.Runs(axes, t, itemsize): _TILE_BYTES for t in (RESULT, SOURCE)})
-    # Blocks that run at the same time then extend the runs of both tensors, too.
+    source, result = (tiles.Runs(axes, t, itemsize) for t in (SOURCE, RESULT))
+    # Blocks that run at the same time extend the runs of both tensors further.
     nearest = tiles.nearest_first(axes, (SOURCE, RESULT), everything)
-    builder.fill(nearest)
-    tile = tuple(builder.tile)
+
+    def tile_for(result_weight: int) -> Tile:
+        builder = tiles.TileBuilder(axes, [0] * len(axes), [budget])
+        builder.lengthen_runs({result: result_weight * _TILE_BYTES, source: _TILE_BYTES})
+        builder.fill(nearest)
+        return tuple(builder.tile)
+
+    tile = tile_for(1)
+    if result.alignment(tile) % _SECTOR_BYTES:  # a partly written sector costs far more than a read
+        tile = tile_for(_UNALIGNED_WEIGHT)
+    grid = tiles.tiles_along(axes, tile, nearest)
+    if len(grid) > 1 and grid[0].length > _RUNNING_BLOCKS >= 16 * grid[1].length:
+        grid = (grid[1], grid[0], *grid[2:])  # or neighbours along the short axis would never meet
 
     orders = [tiles.within(tile, tiles.memory_order(axes, t, everything)) for t in (SOURCE, RESULT)]
     walks = tuple(tiles.walk(elements, THREADS) for elements in orders)
     layout = shared_layout(orders[SOURCE], [walk_access(w, len(axes)) for w in walks], itemsize)
-    return Permute(problem, tile, tiles.tiles_along(axes, tile, nearest), walks, layout)
+    return Permute(problem, tile, grid, walks, layout)
 
 
 def permute_seconds(tensor_bytes: int, target: Target) -> float:

@@ -95,11 +95,13 @@ def tiled_kernel(problem: Contraction, tiling: Tiling, target: Target) -> Tiled:
         )
         layouts.append(banks.shared_layout(elements, accesses, problem.itemsize(tensor)))
 
-    # Blocks that read the same tile of the larger operand run together, and share it in the cache.
+    # Blocks that read the same tile of a large operand run together, and share it in the cache.
     large = large_tensors(problem)
+    sharing = [(Role.ROW,), (Role.BATCH,)] if RHS in large else [(Role.BATCH, Role.ROW)]
     order = [
-        *tiles.nearest_first(axes, large, problem.axes_in(Role.COLUMN)),
-        *tiles.nearest_first(axes, large, problem.axes_in(Role.BATCH, Role.ROW)),
+        axis
+        for roles in [(Role.COLUMN,), *sharing]
+        for axis in tiles.nearest_first(axes, large, problem.axes_in(*roles))
     ]
     grid = tiles.tiles_along(axes, tile, order)
     slices = tiles.tiles_along(

@@ -83,7 +83,8 @@ class _Search:
         best: dict[Labels, _Choice] = {}
         for large, small in ((large, small) for large in larges for small in smalls):
             for order in dict.fromkeys(self._orders(node, large.order, small.order)):
-                operands = large, self._suited(tree.children[node][1], small, large.order, order)
+                first = self._suited(tree.children[node][0], large, small.order, order)
+                operands = first, self._suited(tree.children[node][1], small, first.order, order)
                 seconds = large.seconds + small.seconds + self._seconds(node, operands, order)
                 if order not in best or seconds < best[order].seconds:
                     best[order] = _Choice(seconds, order, operands)
@@ -118,7 +119,7 @@ class _Search:
         return tuple(sorted(legs[node], key=place))
 
     def _suited(self, node: int, choice: _Choice, other: Labels, result: Labels) -> _Choice:
-        """A small intermediate takes the order of the large tensors that it meets."""
+        """A small intermediate takes the order of the tensors that it meets."""
         tree = self._tree
         if node not in tree.children or tree.sizes[node] >= _LEAST_SEARCHED:
             return choice

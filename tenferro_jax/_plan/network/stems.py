@@ -27,6 +27,7 @@ _LONGEST_RUN = 24
 _WINDOW = 64  # how far ahead to look for a factor that can be absorbed early
 _SMALL_FACTOR = 1 << 14
 _JOINING_SECONDS = 0.3e-6  # for two small factors, in a launch that many such steps share
+_MARGIN = 1.1  # estimates are rough, so a fused pass must win clearly
 _SHARE_OF_PEAK = 0.7
 _TYPICAL_RUN = 256  # elements that lie inside the summed axes
 
@@ -160,7 +161,8 @@ class _Planner:
             for least, negated, before, step in sorted(bounded, key=lambda option: option[:2]):
                 if least >= seconds[end]:  # spares most of the estimates, which take milliseconds
                     break
-                if (total := before + _seconds(*step)) < seconds[end]:
+                margin = _MARGIN if end + negated > 1 else 1
+                if (total := before + margin * _seconds(*step)) < seconds[end]:
                     seconds[end], begins[end] = total, -negated
 
         runs, end = [], len(factors)
