@@ -135,14 +135,14 @@ def test_every_tile_shape_of_either_engine(rng, dtype, capability):
     target = target_for(capability)
     if capability == 90 and not current_target().has_tensor_engine:
         pytest.skip("needs sm_90")
-    jobs, sizes = packed([(135, 139, 41)])
+    jobs, sizes = packed([(259, 261, 41)])
     lhs, rhs = random(rng, sizes[0], dtype), random(rng, sizes[1], dtype)
     plan = plan_for(jobs, sizes, dtype, target)
     (step,), whole = plan.steps, tiles_of(plan)[:1]
     for number, shape in enumerate(step.kernel.family.shapes):
         tile = whole.copy()
         tile["shape"], tile["rows"], tile["columns"] = number, shape.rows - 1, shape.columns - 1
-        tile["out"] -= tile["row"] * 139 + tile["column"]
+        tile["out"] -= tile["row"] * 261 + tile["column"]
         tile["row"] = tile["column"] = 0
         one_tile = replace(
             plan,
@@ -151,8 +151,8 @@ def test_every_tile_shape_of_either_engine(rng, dtype, capability):
         )
         actual = execute(one_tile, {"operand0": lhs, "operand1": rhs})
         corner = np.s_[: shape.rows - 1, : shape.columns - 1]
-        expected = looped(lhs, rhs, jobs, sizes[2]).reshape(135, 139)[corner]
-        assert_products(actual.reshape(135, 139)[corner], expected, dtype)
+        expected = looped(lhs, rhs, jobs, sizes[2]).reshape(259, 261)[corner]
+        assert_products(actual.reshape(259, 261)[corner], expected, dtype)
 
 
 @pytest.mark.jax_free

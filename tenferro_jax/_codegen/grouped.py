@@ -10,7 +10,7 @@ from tenferro_jax._codegen.source import (
     kernel_source,
 )
 from tenferro_jax._plan.grouped import Grouped
-from tenferro_jax._plan.main_loop import TileShape
+from tenferro_jax._plan.matrix_tile import TileShape
 from tenferro_jax._plan.moves import STRAND, THREADS, MoveBlocks
 from tenferro_jax._plan.problem import LHS, RHS, Arithmetic
 from tenferro_jax._plan.tiles import ceil_div

@@ -4,7 +4,7 @@
 
 #include "buffer_list.cuh"
 #include "epilogue.cuh"
-#include "main_loop.cuh"
+#include "matrix_tile.cuh"
 
 namespace tenferro {
 

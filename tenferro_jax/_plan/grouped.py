@@ -9,7 +9,7 @@ import numpy as np
 
 from tenferro_jax._plan.grouped_tiles import TERM, TILE, Sums, fill_tiles, product_tables
 from tenferro_jax._plan.jobs import Jobs, Sizes
-from tenferro_jax._plan.main_loop import TileShape, uses_tensor_cores
+from tenferro_jax._plan.matrix_tile import TileShape, uses_tensor_cores
 from tenferro_jax._plan.problem import LHS, OUT, RHS, Arithmetic
 from tenferro_jax._plan.steps import Buffer, Constant, Plan, Step
 from tenferro_jax._plan.tables import (
@@ -36,8 +36,8 @@ _REAL = Family(
     (
         TileShape(128, 64, 16, (2, 2)),
         TileShape(64, 64, 16, (2, 2)),
-        TileShape(128, 16, 16, (4, 1)),
-        TileShape(16, 128, 16, (1, 4)),
+        TileShape(256, 16, 8, (4, 1)),
+        TileShape(16, 256, 8, (1, 4)),
         TileShape(32, 32, 16, (2, 2), 8),
     ),
     2,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenferro_jax._plan.main_loop import TileShape
+from tenferro_jax._plan.matrix_tile import TileShape
 from tenferro_jax._plan.problem import Arithmetic
 from tenferro_jax._plan.tables import expand, records, starts_of
 from tenferro_jax._plan.target import Target
@@ -28,8 +28,8 @@ TILE = np.dtype(
     align=True,
 )
 
-# A sum is split if one tile would take more than this share of a resident block's whole time.
-_LONGEST_SHARE = 1.0
+# A sum is split if one tile would take this many times as long as a resident block's share.
+_LONGEST_SHARE = 1.5
 _LEAST_PART_CYCLES = 4000
 _LEAST_PART_SLICES = 4
 _JOIN_CYCLES, _JOIN_CYCLES_PER_ELEMENT = 200, 0.15  # for each part; one block does it all

@@ -1,4 +1,4 @@
-"""The shape of a tile for main_loop.cuh: its layout in shared memory, and what it costs."""
+"""The shape of a tile for matrix_tile.cuh: its layout in shared memory, and what it costs."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _OVERLAP = 4  # loading and multiplying add as this norm
 
 
 class SliceLayout(NamedTuple):
-    """Mirrors main_loop.cuh."""
+    """Mirrors matrix_tile.cuh."""
 
     side: int
     depth: int
