@@ -17,13 +17,20 @@ TF_INLINE char* shared_memory() {
 }
 
 // Starts a copy from global to shared memory; writes zero, and reads nothing, unless `valid`.
-template <class T>
+// WholeLine brings the rest of the element's 128 bytes into the L2 cache too.
+template <bool WholeLine = false, class T>
 TF_INLINE void copy_async(T* shared, const T* global, bool valid) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (sizeof(T) >= 4) {
     const auto address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(global),
-                 "n"(sizeof(T)), "r"(valid ? unsigned{sizeof(T)} : 0u));
+    const unsigned bytes = valid ? unsigned{sizeof(T)} : 0u;
+    if constexpr (WholeLine) {
+      asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(address),
+                   "l"(global), "n"(sizeof(T)), "r"(bytes));
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(global),
+                   "n"(sizeof(T)), "r"(bytes));
+    }
   } else
 #endif
   {

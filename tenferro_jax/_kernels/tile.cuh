@@ -50,10 +50,10 @@ TF_INLINE void walk_tile(T* tensor, Place place, Visit visit) {
 }
 
 // Starts loading a tile. What lies outside the tensor becomes zero.
-template <class W, class T>
+template <class W, bool WholeLines = false, class T>
 TF_INLINE void load_tile(T* copy, const T* tensor, Place place) {
   walk_tile<W>(tensor, place, [&](const T* element, u32 offset, bool exists) {
-    copy_async(copy + offset, element, exists);
+    copy_async<WholeLines>(copy + offset, element, exists);
   });
 }
 

@@ -133,11 +133,13 @@ TF_INLINE void tiled(const typename P::Lhs* __restrict__ lhs,
   // The parts of a split sum interleave, so that blocks running together read neighbouring data.
   const u32 part = P::kParts > 1 ? blockIdx.y : 0;
   const u32 slices = (P::kSlices - part + P::kParts - 1) / P::kParts;
+  // Tiles for the tensor cores often have short runs, and neighbouring blocks want the rest.
+  constexpr bool kWholeLines = P::Engine::kLanes > 1 && P::kParts == 1;
   const auto fetch = [&](u32 n) {
     if (n < slices) {
       const Place place{blockIdx.x, part + n * P::kParts};
-      load_tile<typename P::LhsWalk>(lhs_copy(n), lhs, place);
-      load_tile<typename P::RhsWalk>(rhs_copy(n), rhs, place);
+      load_tile<typename P::LhsWalk, kWholeLines>(lhs_copy(n), lhs, place);
+      load_tile<typename P::RhsWalk, kWholeLines>(rhs_copy(n), rhs, place);
     }
     commit_copies();
   };

@@ -43,7 +43,7 @@ namespace tenferro {
 
 inline char* shared_memory() { return shim_shared_memory; }
 
-template <class T>
+template <bool WholeLine = false, class T>
 void copy_async(T* shared, const T* global, bool valid) {
   shim_copy_async(shared, global, sizeof(T), valid);
 }
