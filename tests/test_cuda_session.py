@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -11,6 +12,7 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 import tenferro_jax as tj
+from tenferro_jax.cuda import _xla_stream
 from tests.mock_cuda import mock_only, real_gpu
 from tests.raw_kernels import stalled_stream
 from tests.reference import assert_same_bits
@@ -113,6 +115,36 @@ def test_large_strided_and_foreign_host_arrays(s, either_path):
         assert s.upload(np.ones(3)).dtype == "float32"
         with pytest.raises(TypeError, match="needs jax_enable_x64"):
             s.upload_pending(s.pinned(3, "float64"))
+
+
+def whole_mesh(_):
+    return jax.set_mesh(jax.make_mesh((jax.device_count(),), ("all",)))
+
+
+@pytest.mark.parametrize("setting", [jax.disable_jit, jax.debug_nans, jax.debug_infs, whole_mesh])
+def test_transfers_heed_no_setting_of_jax(s, either_path, setting):
+    values = np.array([[np.nan, np.inf, 1], [2, 3, 4]])
+    by_column = jax.device_put(s.upload(values), Format(Layout((1, 0)), s.upload(0).sharding))
+    for cache in (_xla_stream._allocator, _xla_stream._redefiner):
+        cache.cache_clear()
+    with setting(True):
+        results = s.download(s.upload(values)), s.download(by_column)
+        s.synchronize()
+    equal(results, [values] * 2)
+
+
+def test_an_upload_keeps_its_width_wherever_it_is_awaited(s, either_path):
+    values = np.arange(11) / 3
+    pending = s.upload_pending(pinned_copy(s, values))
+    with jax.enable_x64(False):
+        x = pending.wait()
+    assert_same_bits(s.download(x), values)
+
+
+def test_a_finished_upload_does_not_keep_its_array(s, either_path):
+    array = weakref.ref(s.upload_pending(pinned_copy(s, LARGE)).wait())
+    gc.collect()
+    assert array() is None
 
 
 def test_an_array_stored_column_by_column(s):

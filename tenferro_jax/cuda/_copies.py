@@ -60,8 +60,11 @@ class Landing:
         self._shape, self._dtype, self._nbytes = like.shape, like.dtype, like.nbytes
         self._staging = None if self._xla.is_idle() else copies.staging(like.nbytes, stream)
         self.array: jax.Array | None = None
+        # The copy holds this list, so that a finished upload keeps no array from being freed.
+        self.being_written: list[jax.Array] = []
         if self._staging is None:
             self.array = self._xla.allocate(like.shape, like.dtype)
+            self.being_written.append(self.array)
             self.address = address_after_producer(self.array, stream) if like.nbytes else 0
         else:
             self.address = self._staging.address
@@ -70,6 +73,7 @@ class Landing:
     def finish(self) -> jax.Array:
         """Call it once the upload is complete. It only enqueues."""
         with self._finishing:
+            self.being_written.clear()
             if self._staging is not None:
                 array, stream = self._xla.allocate(self._shape, self._dtype), self._xla.handle
                 destination = address_after_producer(array, stream)
@@ -117,7 +121,7 @@ class Copies:
         with entered(self.context):
             if host.nbytes:
                 cu("cuMemcpyHtoDAsync", landing.address, host.ctypes.data, host.nbytes, stream)
-            return self._hold(stream, host, landing.array), landing
+            return self._hold(stream, host, landing.being_written), landing
 
     def start_download(self, x: jax.Array, host: np.ndarray) -> Event:
         """`host` is pinned."""

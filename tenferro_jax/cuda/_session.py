@@ -7,13 +7,13 @@ from typing import Any, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.layout import Format, Layout
 
 from tenferro_jax.cuda._arguments import as_shape
 from tenferro_jax.cuda._copies import Copies
 from tenferro_jax.cuda._devices import CAPABILITIES, DeviceInfo, devices
 from tenferro_jax.cuda._driver import Event
 from tenferro_jax.cuda._pinned import Pinned
+from tenferro_jax.cuda._xla_stream import row_by_row
 
 Result = TypeVar("Result")
 
@@ -203,13 +203,9 @@ class Session:
         return x
 
     def _readable(self, op: str, x: Any) -> jax.Array:
-        """`x`, or a copy of it if XLA has been asked not to store it row by row."""
         x = self._resident(op, x)
         _transferable(op, x.dtype)
-        row_major = tuple(range(x.ndim))
-        if x.ndim < 2 or x.format.layout.major_to_minor == row_major:
-            return x
-        return jax.device_put(x, Format(Layout(row_major), x.sharding))
+        return row_by_row(x)
 
 
 def _transferable(op: str, dtype: Any) -> np.dtype:

@@ -4,12 +4,14 @@ XLA frees, reuses and donates memory in that stream's order. A copy that the str
 therefore safe from all three, with no hold on the array that would make JAX refuse to donate it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format, Layout
 from jax.sharding import make_single_device_sharding
 
 from tenferro_jax._runtime.libraries import driver
@@ -17,13 +19,38 @@ from tenferro_jax._runtime.libraries import driver
 _TARGET = "tenferro_stream"
 
 
+@contextmanager
+def _plain_settings() -> Iterator[None]:
+    """The caller's settings would narrow a copy's destination, or look for NaNs in it."""
+    with jax.enable_x64(True), jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
+@contextmanager
+def _without_mesh() -> Iterator[None]:
+    """A mesh that is set would claim a one-device program, and cannot be unset in a trace."""
+    with jax.core.eval_context(), jax.set_mesh(None):
+        yield
+
+
+def row_by_row(x: Any) -> jax.Array:
+    """`x`, or a copy of it if XLA has been asked to store it otherwise."""
+    row_major = tuple(range(x.ndim))
+    if x.ndim < 2 or x.format.layout.major_to_minor == row_major:
+        return x
+    with _plain_settings(), _without_mesh():
+        return jax.device_put(x, Format(Layout(row_major), x.sharding))
+
+
 @lru_cache(maxsize=256)
+@_without_mesh()
 def _allocator(device: Any, shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], jax.Array]:
     call = jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(shape, dtype))
     return jax.jit(call, out_shardings=make_single_device_sharding(device)).lower().compile()
 
 
 @lru_cache(maxsize=256)
+@_without_mesh()
 def _redefiner(device: Any, shape: tuple[int, ...], dtype: np.dtype) -> Callable[..., jax.Array]:
     array = jax.ShapeDtypeStruct(shape, dtype, sharding=make_single_device_sharding(device))
     call = jax.ffi.ffi_call(_TARGET, array, input_output_aliases={0: 0})
@@ -56,11 +83,13 @@ class XlaStream:
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
         """An array that nothing has written."""
-        return _allocator(self._device, shape, dtype)()
+        with _plain_settings():
+            return _allocator(self._device, shape, dtype)()
 
     def redefine(self, x: jax.Array) -> jax.Array:
         """Takes over `x`'s memory, as an array that is ready when the stream's present work is."""
-        return _redefiner(self._device, x.shape, x.dtype)(x)
+        with _plain_settings():
+            return _redefiner(self._device, x.shape, x.dtype)(x)
 
     def synchronize(self) -> None:
         self.allocate((1,), np.dtype("uint8")).block_until_ready()
