@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from functools import partial
 
 import jax
@@ -268,6 +269,46 @@ def test_editing_a_header_compiles_the_kernel_again(tmp_path, include):
         (folder / "c.h").write_text(f"using Value = {kind};")
         (parameter,) = image_of(include, "k", include_dirs=[folder.parent]).parameters
         assert (parameter.dtype, parameter.declaration) == (dtype, "Value* out")
+
+
+@pytest.mark.jax_free
+@pytest.mark.parametrize(
+    "include",
+    [
+        '/* why */ #include "c.h"',
+        '#include "é.h"',
+        '#define NAME "c.h"\n#include NAME',
+        "#include OPTION",
+    ],
+)
+def test_an_edit_is_seen_however_the_header_is_included(tmp_path, include):
+    (tmp_path / "b.h").write_text(include + "\n__global__ void k(Value* out) {}", "utf-8")
+    for kind, dtype in (("float", "float32"), ("int", "int32")):
+        (tmp_path / ("é.h" if "é" in include else "c.h")).write_text(f"using Value = {kind};")
+        image = image_of(f'#include "{tmp_path}/b.h"', "k", options=['-DOPTION="c.h"'])
+        assert image.parameters[0].dtype == dtype
+
+
+def test_a_kernel_that_has_been_called_follows_its_header(tmp_path):
+    (header := tmp_path / "value.h").write_text("using Value = float;")
+    source = '#include "value.h"\n__global__ void k(Value* out) {}'
+    kernel, out = Kernel(source, "k", include_dirs=[tmp_path]), Out(1, "float32")
+    assert trace(kernel, out).shape == (1,)
+    header.write_text("using Value = int;")
+    with pytest.raises(TypeError, match="points to int32"):
+        trace(kernel, out)
+
+
+def test_an_out_that_jax_narrows_says_so():
+    with jax.enable_x64(False), warnings.catch_warnings(action="error"):
+        assert Out(4, float) == Out.like(X) == Out(4, "float32")
+        with pytest.warns(UserWarning, match="Out of float64 needs jax_enable_x64"):
+            assert Out(4, np.float64).dtype == "float32"
+
+
+def test_a_ptx_double_takes_no_array():
+    with pytest.raises(TypeError, match=r"parameter 1 .* takes 8 bytes by value"):
+        trace(Kernel.from_ptx(PTX.replace("f32", "f64"), "store"), X, Out((), float))
 
 
 def test_caches_count_and_clear(monkeypatch, tmp_path):

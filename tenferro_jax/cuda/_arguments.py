@@ -1,6 +1,7 @@
 """The wrappers that say what a kernel does with an argument."""
 
 import operator
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,10 +39,18 @@ class Out:
             raise TypeError(f"Out needs a numeric or boolean dtype, got {dtype!r}")
         object.__setattr__(self, "shape", as_shape("Out", shape))
         object.__setattr__(self, "dtype", jax.dtypes.canonicalize_dtype(dtype))
+        is_default = any(dtype is kind for kind in (int, float, complex, None))
+        if not is_default and self.dtype.itemsize < np.dtype(dtype).itemsize:
+            warnings.warn(
+                f"Out of {np.dtype(dtype)} needs jax_enable_x64. It will be {self.dtype}, with "
+                "half the bytes for the kernel to write.",
+                stacklevel=2,
+            )
 
     @classmethod
     def like(cls, x: Any) -> "Out":
-        return cls(np.shape(x), x.dtype if hasattr(x, "dtype") else jnp.result_type(x))
+        dtype = x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
+        return cls(np.shape(x), jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True))
 
 
 @dataclass(frozen=True, eq=False)

@@ -85,6 +85,7 @@ class Kernel:
             raise ValueError(
                 f"{self.name}: vmap_method must be one of {VMAP_METHODS}, got {vmap_method!r}"
             )
+        self._program = self._program.up_to_date()
         operands: list[jax.Array] = []
         try:
             launch = Launch(

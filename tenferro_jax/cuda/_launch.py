@@ -190,7 +190,8 @@ def _constant_for(argument: Argument, parameter: Parameter) -> bytes | None:
         if parameter.pointer:
             raise Mismatch(TypeError, "is a pointer, which takes an array, Out, InOut or Scratch")
         return pack(argument.value if isinstance(argument, Scalar) else argument.count, parameter)
-    if parameter.pointer is False or parameter.size != 8:
+    is_ptx_float = parameter.pointer is None and parameter.dtype == np.float64
+    if parameter.pointer is False or parameter.size != 8 or is_ptx_float:
         raise Mismatch(
             TypeError,
             f"takes {parameter.size} bytes by value: a Python or NumPy scalar that is known when "

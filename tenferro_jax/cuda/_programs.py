@@ -4,14 +4,20 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from tenferro_jax._runtime.compiler import CompileError, cached, key_of, run_nvrtc
 from tenferro_jax._runtime.libraries import cuda_header_folders
 from tenferro_jax.cuda._cubin import CubinFile
-from tenferro_jax.cuda._includes import bundled_headers, included_files, installed_headers_digest
+from tenferro_jax.cuda._includes import (
+    bundled_headers,
+    edit_times,
+    included_files,
+    installed_headers_digest,
+)
 from tenferro_jax.cuda._signature import Parameter, declared_kernels, ptx_kernels, reflected
 
 _IDENTIFIER = r"[A-Za-z_]\w*"
@@ -44,6 +50,9 @@ class Image:
     parameters: tuple[Parameter, ...] = field(repr=False)
 
     def for_arch(self, arch: str) -> "Image":
+        return self
+
+    def up_to_date(self) -> "Image":
         return self
 
     @cached_property
@@ -118,7 +127,8 @@ class Source:
     text: str = field(repr=False)
     options: tuple[str, ...]
     folders: tuple[str, ...]
-    included: tuple[tuple[str, str], ...] = field(repr=False)
+    included: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    edited: Mapping[Path, int] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def checked(cls, text: str, name: str, options: Any, include_dirs: Any) -> "Source":
@@ -147,12 +157,21 @@ class Source:
         for folder in folders:
             if not os.path.isdir(folder):
                 raise ValueError(f"include_dirs: {folder!r} is not a folder")
-        return cls(name, text, tuple(kept), tuple(folders), tuple(included_files(text, folders)))
+        return cls(name, text, tuple(kept), tuple(folders))._reread()
+
+    def up_to_date(self) -> "Source":
+        """Unequal to this one if a header has changed, so that no cache of launches finds it."""
+        unchanged = edit_times(self.edited).items() <= self.edited.items()
+        return self if unchanged else self._reread()
+
+    def _reread(self) -> "Source":
+        files = included_files(self.text, self.folders, self.options)
+        return replace(self, included=tuple(files.values()), edited=edit_times(files))
 
     def for_arch(self, arch: str) -> Image:
         options = self._options_for(arch)
         # Read again, so that what is stored under a key is what the compiler saw.
-        included = included_files(self.text, self.folders)
+        included = self._reread().included
         toolkit = bundled_headers(), installed_headers_digest()
         key = key_of("user", self.name, self.text, options, included, toolkit)
         entry = cached(key, lambda: self._compile([*options, f"--frandom-seed={key}"]))
