@@ -268,6 +268,17 @@ def each_matmul(lhs, rhs):
 
 
 @pytest.mark.sanitize
+def test_a_mapped_alpha_leaves_alone_what_no_job_adds_to(run):
+    jobs, ones = [GemmJob(1, 2, 1, 0, 0, 1), GemmJob(1, 1, 0, 0, 0, 3)], np.ones(2)
+    mapped = jax.vmap(lambda alpha: tj.grouped_gemm(ones, ones, jobs, alpha=alpha, out_size=5))
+    assert run(mapped, np.array([np.inf])).tolist() == [[0, np.inf, np.inf, 0, 0]]
+
+
+def test_weak_operands_give_a_weak_result():
+    weak = jnp.full(4, 1.0)
+    assert jax.typeof(tj.grouped_gemm(weak, weak, [GemmJob(2, 2, 2, 0, 0, 0)])).weak_type
+
+
 def test_lists(run, rng):
     lhs, rhs = matrices(rng, [(40, 35, 20), (0, 3, 2), (2, 3, 0), (1, 1, 900), (7, 5, 3)])
     lhs[-1] = lhs[-1].astype("float32")

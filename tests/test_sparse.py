@@ -239,6 +239,18 @@ def test_blocks_and_back(run, rng, longest_list):
     assert_close(actual, (blocks, np.concatenate(list(blocks.values()), axis=None)), 0)
 
 
+def test_sums_and_scalars_as_python_has_them():
+    a = BlockTensor.from_blocks({(0, 0): np.ones((2, 3), "float32")})
+    empty = BlockTensor.from_blocks({}, sectors=a.structure.sectors)
+    total = sum([a, a, empty]) / tj.sparse.einsum("ij,ij", a, a)
+    assert_close(np.asarray(total.todense()), np.full((2, 3), 1 / 3, "float32"), 1e-6)
+    assert tj.sparse.tensordot(a, a, np.array(0)).shape == (2, 3, 2, 3)
+    with pytest.raises(TypeError, match="todense"):
+        np.asarray(a)
+    with pytest.raises(TypeError, match=r"BlockTensor\.astype: dtype must"):
+        a.astype("bfloat16")
+
+
 def test_symmray_round_trip():
     symmray = pytest.importorskip("symmray")
     a = symmray.utils.get_rand("U1U1", (6, 4, 6), duals=(False, False, True), seed=0)

@@ -5,14 +5,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from tenferro_jax._ops.arguments import as_array, axis_list, flag, promote
+from tenferro_jax._ops.arguments import as_array, axis_list
 from tenferro_jax._ops.pairwise import contract_pair, tensors_of, weak_if_promoted_so
 from tenferro_jax._ops.precision import allows_tf32
+from tenferro_jax._ops.scaling import Scaling, conjugation
 from tenferro_jax._ops.sharding import any_sharded
 from tenferro_jax._ops.subscripts import Term, parse_string, resolve
 
@@ -154,10 +154,6 @@ def _dot_terms(
     return terms, (*range(counts[0]), *free)
 
 
-def _is_constant(value: Any, number: int) -> bool:
-    return isinstance(value, int | float | complex | np.number) and value == number
-
-
 def _contract(
     op: str,
     operands: dict[str, Any],
@@ -169,39 +165,19 @@ def _contract(
     beta: Any = None,
     into: Any = None,
 ) -> jax.Array:
-    if not isinstance(conj, tuple | list) or len(conj) != 2:
-        raise TypeError(f"{op}: conj must be a pair such as (True, False), got {conj!r}")
-    if into is None and beta is not None and not _is_constant(beta, 0):
-        raise ValueError(f"{op}: beta scales `into`, so it needs one; got beta without into")
-
-    given = dict(operands)
-    if not (type(alpha) is int and alpha == 1):  # the defaults take no part in promotion
-        given["alpha"] = alpha
-    if into is not None:
-        given |= {"into": into} if beta is None else {"into": into, "beta": beta}
-    dtype, promoted = promote(op, given)
-    arrays = dict(zip(given, promoted, strict=True))
-    equation = resolve(op, terms, output, {name: arrays[name].shape for name in operands})
-
-    scaling = []
-    if into is not None or not _is_constant(alpha, 1):
-        for name in ("alpha",) if into is None else ("alpha", "beta", "into"):
-            array = arrays[name].astype(dtype) if name in arrays else jnp.ones((), dtype)
-            expected = equation.shape(equation.output) if name == "into" else ()
-            if array.shape != expected:
-                raise ValueError(f"{op}: {name} must have shape {expected}, got {array.shape}")
-            unread = name == "into" and _is_constant(beta, 0)
-            scaling.append(jax.lax.stop_gradient(array) if unread else array)
-
-    lhs, rhs = tensors_of(equation, promoted[:2])
+    conj = conjugation(op, conj)
+    scaling = Scaling(op, operands, alpha, beta, into)
+    arrays = {name: scaling.arrays[name] for name in operands}
+    equation = resolve(op, terms, output, {name: x.shape for name, x in arrays.items()})
+    lhs, rhs = tensors_of(equation, list(arrays.values()))
     result = contract_pair(
         equation,
         lhs,
         rhs,
         equation.output,
-        dtype,
-        *scaling,
-        conj=[flag(op, "each half of conj", half) for half in conj],
+        scaling.dtype,
+        *scaling.operands(equation.shape(equation.output)),
+        conj=conj,
         allow_tf32=allows_tf32(op, precision),
     )
-    return weak_if_promoted_so(result.array, (as_array(op, *item) for item in given.items()))
+    return weak_if_promoted_so(result.array, scaling.given)

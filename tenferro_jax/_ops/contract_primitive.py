@@ -112,12 +112,12 @@ def _plan(
     return plan_contraction(problem, target)
 
 
-def _scaled(factor: Any, x: Any) -> jax.Array:
+def scaled(factor: Any, x: Any) -> jax.Array:
     axes = range(x.ndim)
     return bind_contract(x, factor, labels=(axes, (), axes), shape=x.shape, dtype=x.dtype)
 
 
-def _inner(a: Any, b: Any) -> jax.Array:
+def inner(a: Any, b: Any) -> jax.Array:
     axes = range(a.ndim)
     return bind_contract(a, b, labels=(axes, axes, ()), shape=(), dtype=a.dtype)
 
@@ -127,9 +127,9 @@ def _jvp_rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) ->
     terms = (
         lambda dot: bind_contract(dot, rhs, *scaling[:1], **params),
         lambda dot: bind_contract(lhs, dot, *scaling[:1], **params),
-        lambda dot: _scaled(dot, bind_contract(lhs, rhs, **params)),
-        lambda dot: _scaled(dot, scaling[2]),
-        lambda dot: _scaled(scaling[1], dot),
+        lambda dot: scaled(dot, bind_contract(lhs, rhs, **params)),
+        lambda dot: scaled(dot, scaling[2]),
+        lambda dot: scaled(scaling[1], dot),
     )
     result = bind_contract(*primals, **params)
     moving = [term(dot) for term, dot in zip(terms, tangents, strict=False) if not is_zero(dot)]
@@ -144,11 +144,11 @@ def _transpose_rule(cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
         return results
     lhs, rhs, alpha, beta, into = (*operands, None, None, None)[:5]
     if ad.is_undefined_primal(alpha):
-        results[2] = _inner(cotangent, bind_contract(lhs, rhs, **params))
+        results[2] = inner(cotangent, bind_contract(lhs, rhs, **params))
     if ad.is_undefined_primal(beta):
-        results[3] = _inner(cotangent, into)
+        results[3] = inner(cotangent, into)
     if ad.is_undefined_primal(into):
-        results[4] = _scaled(beta, cotangent)
+        results[4] = scaled(beta, cotangent)
 
     labels, conj = params["labels"], params["conj"]
     for side, other in ((0, 1), (1, 0)):
@@ -156,7 +156,7 @@ def _transpose_rule(cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
             aval = operands[side].aval
             # The transpose of a conjugation is a conjugation, here of the whole product.
             results[side] = bind_contract(
-                cotangent if alpha is None else _scaled(alpha, cotangent),
+                cotangent if alpha is None else scaled(alpha, cotangent),
                 operands[other],
                 labels=(labels[2], labels[other], labels[side]),
                 shape=aval.shape,

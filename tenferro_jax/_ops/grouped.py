@@ -10,8 +10,9 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from tenferro_jax._ops.arguments import check_dtype, numeric
+from tenferro_jax._ops.arguments import numeric
 from tenferro_jax._ops.grouped_primitive import bind_grouped
+from tenferro_jax._ops.pairwise import weak_if_promoted_so
 from tenferro_jax._ops.precision import allows_tf32
 from tenferro_jax._ops.scaling import Scaling, conjugation
 from tenferro_jax._ops.structural import cast
@@ -57,7 +58,8 @@ def grouped_gemm(
     """
     op = "grouped_gemm"
     allows_tf32(op, precision)
-    scaling = Scaling(op, {"lhs": lhs, "rhs": rhs}, alpha, beta, into)
+    operands = {"lhs": numeric(op, "lhs", lhs, "fc"), "rhs": numeric(op, "rhs", rhs, "fc")}
+    scaling = Scaling(op, operands, alpha, beta, into)
     arrays = scaling.arrays
     for name in ("lhs", "rhs", "into"):
         if name in arrays and arrays[name].ndim != 1:
@@ -65,8 +67,6 @@ def grouped_gemm(
                 f"{op}: {name} must be a flat buffer, got shape {arrays[name].shape}. "
                 "Flatten it with reshape(-1)."
             )
-    for name in ("lhs", "rhs"):
-        check_dtype(op, name, arrays[name].dtype, "fc")
 
     table = _job_table(op, jobs)
     ends = table.offsets + table.block_sizes
@@ -80,7 +80,7 @@ def grouped_gemm(
     rest = scaling.operands(shape)
     sizes = {"lhs": arrays["lhs"].size, "rhs": arrays["rhs"].size, "the result": shape[0]}
     _check_places(op, table, ends, sizes)
-    return bind_grouped(
+    (result,) = bind_grouped(
         [arrays["lhs"]],
         [arrays["rhs"]],
         *rest,
@@ -88,7 +88,8 @@ def grouped_gemm(
         shapes=[shape],
         dtype=scaling.dtype,
         conj=conjugation(op, conj),
-    )[0]
+    )
+    return weak_if_promoted_so(result, scaling.given)
 
 
 def grouped_matmul(
@@ -136,7 +137,7 @@ def of_one_dtype(arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def _job_table(op: str, jobs: Any) -> Jobs:
-    if isinstance(jobs, GemmJob | jax.core.Tracer) or not isinstance(jobs, Iterable):
+    if isinstance(jobs, GemmJob | jax.core.Tracer) or not np.iterable(jobs):
         raise TypeError(f"{op}: jobs must be a static sequence of GemmJobs, got {jobs!r}")
     jobs = np.asarray(jobs) if isinstance(jobs, np.ndarray | jax.Array) else list(jobs)
     try:

@@ -17,8 +17,7 @@ from jax.interpreters import ad, batching
 
 from tenferro_jax._ops import contract_portable
 from tenferro_jax._ops.arguments import real_dtype
-from tenferro_jax._ops.contract_primitive import _inner as inner
-from tenferro_jax._ops.contract_primitive import _scaled as scaled
+from tenferro_jax._ops.contract_primitive import inner, scaled
 from tenferro_jax._ops.fusion_primitive import batch_at_front
 from tenferro_jax._ops.grouped_portable import grouped_products, lower_with_wide_indices
 from tenferro_jax._ops.primitive import (
@@ -177,9 +176,8 @@ def _batching_rule(
         x if d is None else batch_at_front(x, d, size) for x, d in zip(operands, dims, strict=True)
     ]
     strides = [0 if d is None else prod(x.shape[1:]) for x, d in zip(fronted, dims, strict=True)]
-    jobs = params["jobs"].repeated(
-        size, [*_grouped(strides, shapes)[:OUT], list(map(prod, shapes))]
-    )
+    unmapped = params["jobs"]
+    jobs = unmapped.repeated(size, [*_grouped(strides, shapes)[:OUT], list(map(prod, shapes))])
     params = {**params, "jobs": jobs, "shapes": [(size, *shape) for shape in shapes]}
 
     (lhs, rhs, scaling), scaling_dims = _grouped(fronted, shapes), _grouped(dims, shapes)[2]
@@ -190,8 +188,19 @@ def _batching_rule(
 
     # The kernel takes one alpha and one beta, so mapped ones are applied afterwards.
     alpha, *beta = (jnp.reshape(x, (-1,) + (1,) * len(shapes[0])) for x in scaling[:2])
-    result = contract_portable.scale(alpha, *bind_grouped(lhs, rhs, **params))
+    (products,) = bind_grouped(lhs, rhs, **params)
+    # Not even an infinite alpha changes what no job adds to.
+    summed = _summed_elements(unmapped, shapes[0])
+    result = jnp.where(summed, contract_portable.scale(alpha, products), products)
     return [contract_portable.accumulate(result, beta[0], scaling[2]) if beta else result], [0]
+
+
+def _summed_elements(jobs: Jobs, shape: tuple[int, ...]) -> jax.Array:
+    """Whether each element of a single result has a term."""
+    has_terms = jobs.sides.all(axis=0)
+    starts, sizes = jobs.offsets[OUT, has_terms], jobs.block_sizes[OUT, has_terms]
+    edges = jnp.zeros(prod(shape) + 1, np.int32).at[starts].add(1).at[starts + sizes].add(-1)
+    return (jnp.cumsum(edges[:-1]) > 0).reshape(shape)
 
 
 grouped_p = define(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tenferro_jax._ops.arguments import flag, promote
+from tenferro_jax._ops.arguments import as_array, flag, promote
 
 
 def conjugation(op: str, conj: Any) -> list[bool]:
@@ -34,6 +34,7 @@ class Scaling:
         if into is not None:
             given |= {"into": into} if beta is None else {"into": into, "beta": beta}
         self.dtype, promoted = promote(op, given)
+        self.given = [as_array(op, *item) for item in given.items()]  # with their weak types
         self.arrays = dict(zip(given, promoted, strict=True))
         self._op, self._into_is_unread = op, _is_constant(beta, 0)
         if into is None:

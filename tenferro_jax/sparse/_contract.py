@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import PrecisionLike
 
 from tenferro_jax._ops.arguments import axis_list, check_dtype, real_dtype
@@ -61,7 +62,7 @@ def tensordot(
     ranks = block_tensor(op, "a", a).ndim, block_tensor(op, "b", b).ndim
     allows_tf32(op, precision)
     pair: Any = axes
-    if not hasattr(axes, "__len__"):
+    if not np.iterable(axes):
         if axes not in range(min(ranks) + 1):
             raise ValueError(f"{op}: axes must be from 0 to {min(ranks)} or a pair, got {axes!r}")
         pair = range(ranks[0] - int(pair), ranks[0]), range(int(pair))

@@ -72,7 +72,7 @@ class BlockTensor:
         structure = structure_of_blocks(op, {key: x.shape for key, x in arrays.items()}, sectors)
         ordered = [arrays[key] for key in structure.keys]
         if not ordered:
-            return cls(jnp.zeros(0), structure)
+            return cls(jnp.zeros(0, np.float32), structure)  # it widens no float that it is added to
         if all(isinstance(x, np.ndarray) for x in ordered):  # one transfer
             dtype = jnp.result_type(*{jax.dtypes.canonicalize_dtype(x.dtype) for x in ordered})
             return cls(np.concatenate(ordered, axis=None, dtype=dtype), structure)
@@ -153,6 +153,7 @@ class BlockTensor:
     # Plain jax.numpy, so that XLA fuses a whole linear combination.
 
     def astype(self, dtype: DTypeLike) -> Self:
+        check_dtype("BlockTensor.astype", "dtype", jax.dtypes.canonicalize_dtype(dtype))
         return self._with(self.data.astype(dtype))
 
     def conj(self) -> Self:
@@ -172,6 +173,10 @@ class BlockTensor:
     def __add__(self, other: "BlockTensor") -> Self:
         return self._combined("BlockTensor +", operator.add, other)
 
+    def __radd__(self, zero: int) -> Self:
+        """So that `sum` takes tensors."""
+        return self if type(zero) is int and zero == 0 else NotImplemented
+
     def __sub__(self, other: "BlockTensor") -> Self:
         return self._combined("BlockTensor -", operator.sub, other)
 
@@ -185,6 +190,9 @@ class BlockTensor:
 
     def __truediv__(self, divisor: ArrayLike) -> Self:
         return self._with(self.data / _scalar("BlockTensor /", divisor))
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        raise TypeError("a BlockTensor is not an array; todense() makes one, with all its zeros")
 
     def __repr__(self) -> str:
         return f"BlockTensor({getattr(self.data, 'dtype', self.data)}, {self.structure})"
@@ -225,6 +233,8 @@ def _check_structure(op: str, structure: Any) -> None:
 
 
 def _scalar(op: str, value: Any) -> jax.Array:
+    if isinstance(value, BlockTensor) and not value.ndim:
+        return value.todense()
     if isinstance(value, BlockTensor) or np.ndim(value):
         raise TypeError(
             f"{op}: the other operand must be a scalar, got shape {np.shape(value)}. "
