@@ -72,7 +72,7 @@ class BlockTensor:
         structure = structure_of_blocks(op, {key: x.shape for key, x in arrays.items()}, sectors)
         ordered = [arrays[key] for key in structure.keys]
         if not ordered:
-            return cls(jnp.zeros(0, np.float32), structure)  # it widens no float that it is added to
+            return cls(jnp.zeros(0, np.float32), structure)  # so that it widens no sum
         if all(isinstance(x, np.ndarray) for x in ordered):  # one transfer
             dtype = jnp.result_type(*{jax.dtypes.canonicalize_dtype(x.dtype) for x in ordered})
             return cls(np.concatenate(ordered, axis=None, dtype=dtype), structure)
