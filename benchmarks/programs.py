@@ -63,8 +63,11 @@ def _with_gradient(function: Callable[..., Any], shapes: Shapes, dtype: str) -> 
 
 
 def _circuit(apply: user_programs.Gate, shape: tuple[int, ...], qubits: int) -> Program:
-    energy = partial(user_programs.circuit_energy, apply, shape, qubits)
-    return _with_gradient(lambda operands: energy(8 * operands[0]), [(3, qubits)], "float32")
+    positions = user_programs.brick_positions(qubits, layers=3)
+    energy = partial(user_programs.circuit_energy, apply, shape, positions)
+    return _with_gradient(
+        lambda operands: energy(8 * operands[0]), [(len(positions), 2)], "float32"
+    )
 
 
 def _lanczos(bond: int, dtype: str) -> Program:

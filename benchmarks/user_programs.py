@@ -1,13 +1,17 @@
 """Programs as people write them in jax.numpy. Nothing here knows of tenferro-jax."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Array = jax.Array
 Gate = Callable[[Array, Array, int], Array]
+
+_PARITY = np.array([1, -1, -1, 1], np.float32)
 
 
 def gate_by_tensordot(state: Array, gate: Array, first: int) -> Array:
@@ -19,17 +23,24 @@ def gate_by_reshape(state: Array, gate: Array, first: int) -> Array:
     return jnp.einsum("Bb,abc->aBc", gate, state.reshape(2**first, 4, -1)).reshape(state.shape)
 
 
-def circuit_energy(apply: Gate, shape: Sequence[int], qubits: int, angles: Array) -> Array:
-    """<Z Z> of two middle qubits, after layers of two-qubit gates that are laid as bricks."""
-    state = jnp.zeros(2**qubits, jnp.complex64).at[0].set(1).reshape(shape)
-    parity = jnp.array([1, -1, -1, 1], jnp.complex64)
-    for layer, row in enumerate(angles):
-        for first in range(layer % 2, qubits - 1, 2):
-            c, s = jnp.cos(row[first]), jnp.sin(row[first])
-            rotation = jnp.array([[c, -s], [s, c]])
-            phases = jnp.exp(1j * row[first + 1] * parity)
-            state = apply(state, phases[:, None] * jnp.kron(rotation, rotation), first)
-    return jnp.vdot(state, apply(state, jnp.diag(parity), qubits // 2)).real
+def _two_qubit_gate(angles: Array) -> Array:
+    c, s = jnp.cos(angles[0]), jnp.sin(angles[0])
+    rotation = jnp.array([[c, -s], [s, c]])
+    return jnp.exp(1j * angles[1] * _PARITY)[:, None] * jnp.kron(rotation, rotation)
+
+
+def brick_positions(qubits: int, layers: int) -> list[int]:
+    return [first for layer in range(layers) for first in range(layer % 2, qubits - 1, 2)]
+
+
+def circuit_energy(
+    apply: Gate, shape: Sequence[int], positions: Sequence[int], angles: Array
+) -> Array:
+    """<Z Z> of two qubits, after a gate with two angles at each position."""
+    state = jnp.zeros(prod(shape), jnp.complex64).at[0].set(1).reshape(shape)
+    for gate, first in zip(jnp.unstack(jax.vmap(_two_qubit_gate)(angles)), positions, strict=True):
+        state = apply(state, gate, first)
+    return jnp.vdot(state, apply(state, jnp.diag(_PARITY + 0j), max(positions) // 2)).real
 
 
 def lanczos_step(

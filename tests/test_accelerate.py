@@ -279,6 +279,12 @@ DECISIONS = [
     (Verdict.PLAIN, lambda a, b: (a.T @ b.T).T, array(2048, 2048), array(2048, 2048)),
     (Verdict.TF32, jnp.matmul, array(2048, 2048, **F32), array(2048, 2048, **F32)),
     (Verdict.TF32, jnp.matmul, array(1 << 20, 8, **F32), array(8, 8, **F32)),
+    (
+        Verdict.PLAIN,
+        partial(jnp.matmul, precision="highest"),
+        array(1 << 20, 8, **F32),
+        array(8, 8, **F32),
+    ),
     (Verdict.DTYPE, step, array(512, 4, 512, dtype="bfloat16"), array(4, 4, dtype="bfloat16")),
     (Verdict.ELEMENTWISE, jnp.vdot, array(1 << 20, dtype=C), array(1 << 20, dtype=C)),
     (Verdict.ELEMENTWISE, partial(jnp.einsum, "ab,ab->ab"), array(999, 999), array(999, 999)),

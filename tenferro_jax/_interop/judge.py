@@ -60,9 +60,9 @@ def judge_product(product: Product, rules: Rules) -> Judgement:
         return Judgement(Verdict.TF32, follows=skinny)
     if least == 1:  # a matrix times a vector
         return Judgement(Verdict.ELEMENTWISE, follows=True)
-    if skinny:
+    if skinny and (dtype != np.float32 or product.batch[0]):  # XLA tunes narrow float32 layers well
         return Judgement(Verdict.SKINNY)
-    return Judgement(Verdict.PLAIN, follows=copied > 0 or memory > arithmetic)
+    return Judgement(Verdict.PLAIN, follows=skinny or copied > 0 or memory > arithmetic)
 
 
 def _obstacle(product: Product, rules: Rules) -> Verdict | None:
