@@ -12,13 +12,17 @@ native = $(shell find $(1) -name build -prune -o -type f \
 	\( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \) -print)
 NATIVE := $(call native,ffi examples)
 
-.PHONY: demo test lint benchmark sanitize check-install
+.PHONY: demo test test-slow lint benchmark sanitize check-install
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/contract_network.py $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 16 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 16 --dist worksteal -m 'not slow' $(ARGS)
+
+# The physics examples, and two processes over loopback.
+test-slow: $(VENV)/installed
+	$(BIN)/python -m pytest -n auto --maxprocesses 16 -m slow $(ARGS)
 
 benchmark: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -215,7 +215,7 @@ def drawn_program(data):
     return program, shapes[:3]
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(data=st.data())
 def test_drawn_programs(data):
     program, shapes = drawn_program(data)

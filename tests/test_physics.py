@@ -5,7 +5,11 @@ from importlib import import_module
 import pytest
 
 pytest.importorskip("tqdm")
-pytestmark = [pytest.mark.jax_free, pytest.mark.filterwarnings("ignore:::cotengra")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.jax_free,
+    pytest.mark.filterwarnings("ignore:::cotengra"),
+]
 
 
 @pytest.mark.parametrize(

@@ -179,6 +179,7 @@ def test_bad_arguments(options, error, message):
         tj.einsum("ab,bc", np.ones((2, 2)), np.ones((2, 2)), **options)
 
 
+@pytest.mark.slow
 def test_two_processes_over_loopback():
     program = """
 import hashlib, sys
