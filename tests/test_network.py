@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, PartitionSpec
 from jax.test_util import check_grads
 
 import tenferro_jax as tj
@@ -155,6 +156,36 @@ def test_vmap_of_the_gradient(run, rng, dims):
 
     expected = backends.portably(partial(mapped, jnp.einsum), *operands)
     jax.tree.map(assert_close, run(partial(mapped, tj.einsum), *operands), expected)
+
+
+def test_vmap_keeps_a_sharded_axis_sharded(rng):
+    xs, b = random(rng, (8, 3, 3)), random(rng, (3, 3))
+
+    def mapped(einsum, xs, b):
+        gradient = jax.grad(lambda x, b: squared_norm(einsum, "ab,bc,cd", [b, b, x]), (0, 1))
+        return jax.vmap(gradient, (0, None))(xs, b)
+
+    expected = backends.portably(partial(mapped, jnp.einsum), xs, b)
+    mesh = jax.make_mesh((8,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        actual = jax.jit(partial(mapped, tj.einsum))(jax.device_put(xs, PartitionSpec("x")), b)
+    assert [x.addressable_shards[0].data.shape for x in actual] == [(1, 3, 3)] * 2
+    jax.tree.map(assert_close, jax.device_get(actual), expected)
+
+
+def test_a_scan_keeps_one_copy_of_an_intermediate_that_never_changes(rng):
+    def loss(einsum, a, b, x):
+        def step(x, _):
+            return jnp.tanh(einsum("ab,bc,c->a", a, b, x, optimize=[(0, 1), (0, 1)])), None
+
+        return jax.lax.scan(step, x, length=7)[0].sum()
+
+    operands = random(rng, (5, 3)), random(rng, (3, 5)), random(rng, (5,))
+    ours, theirs = (jax.grad(partial(loss, x), (0, 1, 2)) for x in (tj.einsum, jnp.einsum))
+    steps = jax.make_jaxpr(ours)(*operands).eqns
+    shapes = {result.aval.shape for step in steps for result in step.outvars}
+    assert (7, 5) in shapes and (7, 5, 5) not in shapes
+    jax.tree.map(assert_close, *(backends.portably(fn, *operands) for fn in (ours, theirs)))
 
 
 def test_the_gradient_for_all_operands_takes_three_products_for_each():

@@ -95,6 +95,24 @@ def test_every_step_waits_for_what_it_reads(tree, most_bytes):
     assert written.issuperset(plan.results)
 
 
+def test_steps_that_run_early_do_not_pile_up():
+    """Each layer has an outer product that is ready at once, a large step, and a small one."""
+    layers, side = 200, 256
+    inputs = [(0, 1), *((i + step,) for i in range(1, layers + 1) for step in (0, 1, 1))]
+    tree = Tree(inputs, [FLOAT] * len(inputs), (0, layers + 1), [side] * (layers + 2), FLOAT)
+    node = 0
+    for first in range(1, len(inputs), 3):
+        node = tree.join(tree.join(node, tree.join(first, first + 1)), first + 2)
+    builder = program_of(tree, False, TARGET)
+    plan = plan_network(builder.extract([len(builder.values) - 1])[0], TARGET)
+
+    last_read = {name: i for i, step in enumerate(plan.steps) for name in step.reads}
+    alive = []
+    for i, step in enumerate(plan.steps):
+        alive = [x for x in (*alive, *step.writes) if last_read.get(x.name, 0) > i]
+        assert sum(x.bytes for x in alive) <= 34 << 20
+
+
 def test_the_subtree_with_the_higher_peak_goes_first():
     inputs = [(0, 1), (1, 2), (2, 3), (3, 4), (0, 4)]
     tree = Tree(inputs, [FLOAT] * 5, (), [5, 2, 5, 2, 100], FLOAT)

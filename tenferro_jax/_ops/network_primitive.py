@@ -5,15 +5,16 @@ in view of one scheduler. The intermediates that they need are further results o
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import numpy as np
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, partial_eval
 
 from tenferro_jax._ops.contract_primitive import bind_contract
 from tenferro_jax._ops.primitive import Op, bind, define, is_zero, result_like, zero_tangent
+from tenferro_jax._ops.sharding import any_sharded
 from tenferro_jax._plan.network.program import Builder, Network, Value
 from tenferro_jax._plan.network.schedule import VALUE_NAME, plan_network
 
@@ -36,7 +37,7 @@ def _result_types(*operands: Any, network: Network) -> list[Any]:
     return [result_like(model, network.shape(value), value.dtype) for value in results]
 
 
-def _portable(*operands: jax.Array, network: Network) -> list[jax.Array]:
+def _pair_by_pair(*operands: jax.Array, network: Network) -> list[jax.Array]:
     arrays = list(operands)
 
     def product(value: Value, a: int, b: int) -> jax.Array:
@@ -89,11 +90,36 @@ def _transpose_rule(cotangents: Sequence[Any], *operands: Any, network: Network)
     return [found.get(i) for i in range(len(operands))]
 
 
+def _partial_eval_rule(trace: Any, *tracers: Any, network: Network) -> list[Any]:
+    """Computes at once what only known operands make.
+
+    This is how a `scan` finds what is the same in all its iterations. It would otherwise keep a
+    copy of such an intermediate from each of them for the gradient.
+    """
+    operands = {i: x.pval.get_known() for i, x in enumerate(tracers) if x.pval.is_known()}
+    unknown = network.depending_on(i for i in range(len(tracers)) if i not in operands)
+    builder = Builder(network)
+    late = [number for number in network.results if number in unknown]
+    rest, needed = builder.extract(late, given=set(range(len(network.values))) - unknown)
+
+    early = [number for number in (*network.results, *needed) if number not in unknown]
+    found = dict(enumerate(tracers)) | dict(
+        zip(early, compute(builder, early, operands), strict=True)
+    )
+    if late:
+        inputs = [found[number] for number in needed]
+        staged = trace.default_process_primitive(network_p, inputs, {"network": rest})
+        found |= dict(zip(late, staged, strict=True))
+    return [found[number] for number in network.results]
+
+
 def _batching_rule(
     axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, network: Network
 ) -> tuple[list[Any], list[int | None]]:
     batched = network.batched(axis.size, dims)
-    return bind(network_p, *operands, network=batched), [
+    # A mapped axis that a mesh splits shows only here. Pairs keep it split.
+    contract = _pair_by_pair if any_sharded(operands) else partial(bind, network_p)
+    return contract(*operands, network=batched), [
         None if batched.values[number] == network.values[number] else 0
         for number in network.results
     ]
@@ -104,7 +130,7 @@ network_p = define(
         "tenferro_network",
         (VALUE_NAME,),
         _result_types,
-        _portable,
+        _pair_by_pair,
         lambda target, *_, network: plan_network(network, target),
         multiple_results=True,
     )
@@ -112,3 +138,4 @@ network_p = define(
 ad.primitive_jvps[network_p] = _jvp_rule
 ad.primitive_transposes[network_p] = _transpose_rule
 batching.fancy_primitive_batchers[network_p] = _batching_rule
+partial_eval.custom_partial_eval_rules[network_p] = _partial_eval_rule

@@ -20,14 +20,15 @@ from tenferro_jax._plan.tiles import round_up
 
 _FEWEST_STEPS = 3  # the counters must be zeroed first, which costs about a launch
 _MOST_STEPS = 2048
-_MOST_BYTES = 32 * KIB * KIB  # that one launch keeps alive
+_MOST_BYTES = 32 * KIB * KIB  # that one launch keeps alive, and that wait for their turn
 _ALIGNMENT = 256
 
 
 def with_small_steps_together(plan: Plan, target: Target) -> Plan:
     """Each buffer of `plan` is written once, no factor is conjugated, and alpha and beta are one.
 
-    Small steps wait until a large one needs them, and then take along those that are ready.
+    Small steps wait until a large one needs them, and then take along those that are ready. What
+    these write stays alive until their turn, so all launches share one allowance for it.
     """
     uses = Counter(name for step in plan.steps for name in _inputs(step))
     uses.update(plan.results)
@@ -39,6 +40,7 @@ def with_small_steps_together(plan: Plan, target: Target) -> Plan:
     ]
     order: list[Step | _Group] = []
     group = _Group(uses, sizes)
+    early: dict[str, int] = {}  # what has been taken along, and the position that it came from
 
     def is_due(position: int) -> bool:
         return plan.steps[position].writes[0].name in unwritten
@@ -51,11 +53,24 @@ def with_small_steps_together(plan: Plan, target: Target) -> Plan:
         else:
             group.add(step, real)
 
+    def take_along(position: int) -> None:
+        for name in [name for name, turn in early.items() if turn < position]:
+            del early[name]
+        waiting = sum(sizes[name] for name in early)
+        if waiting > _MOST_BYTES // 2:  # a few at a time would not be worth a shared launch
+            return
+        for later in filter(is_due, range(position, len(plan.steps))[:_MOST_STEPS]):
+            if waiting > _MOST_BYTES:
+                return
+            step = plan.steps[later]
+            if group.admits(reals[later]) and unwritten.isdisjoint(_inputs(step)):
+                place(later)
+                early[step.writes[0].name] = later
+                waiting += step.writes[0].bytes
+
     for position in filter(is_due, range(len(plan.steps))):
         if group.must_close_before(plan.steps[position], reals[position]):
-            for later in filter(is_due, range(position, len(plan.steps))[:_MOST_STEPS]):
-                if group.admits(reals[later]) and unwritten.isdisjoint(_inputs(plan.steps[later])):
-                    place(later)
+            take_along(position)
             order.append(group)
             group = _Group(uses, sizes)
         place(position)

@@ -39,6 +39,14 @@ class Network:
     def shape(self, value: Value) -> tuple[int, ...]:
         return tuple(self.extents[label] for label in value.labels)
 
+    def depending_on(self, operands: Iterable[int]) -> set[int]:
+        """These operands, and every value that they go into."""
+        found = set(operands)
+        for number, value in enumerate(self.values):
+            if any(a in found or b in found for a, b in value.products):
+                found.add(number)
+        return found
+
     def batched(self, size: int, dims: Sequence[int | None]) -> "Network":
         """A value that depends on a mapped operand is mapped along its first axis."""
         label = len(self.extents)
@@ -108,10 +116,7 @@ class Builder:
     def add_cotangents(self, linear: Iterable[int], seeds: Mapping[int, int]) -> dict[int, int]:
         """The cotangent of every value that has one, given the operands that hold the results'."""
         values = self._network.values
-        linear = set(linear)
-        for number, value in enumerate(values):
-            if any(a in linear or b in linear for a, b in value.products):
-                linear.add(number)
+        linear = self._network.depending_on(linear)
         reached = linear.intersection(seeds)
         uses: Counter[int] = Counter()
         for number in reversed(range(len(values))):
