@@ -9,6 +9,7 @@ import numpy as np
 
 from tenferro_jax._plan.direct import PACKED_AXIS, THREADS, is_small, packed_axis
 from tenferro_jax._plan.problem import LHS, OUT, RHS, Axis, Contraction, Role
+from tenferro_jax._plan.tables import address
 from tenferro_jax._plan.target import Target
 from tenferro_jax._plan.tiles import ceil_div, memory_order
 
@@ -89,7 +90,7 @@ def _row(steps: Sequence[SmallStep], step: SmallStep, first_block: int) -> bytes
     lhs, rhs, out = (dtype.kind == "c" for dtype in problem.arithmetic.dtypes)
     flags = lhs, rhs, out, step.addend is not None, _sums_along_memory(problem)  # SmallStep::Flag
     return _STEP.pack(
-        *(place.buffer << 48 | place.offset for place in (*inputs, step.out)),
+        *(int(address(place.buffer, place.offset)) for place in (*inputs, step.out)),
         *(problem.tensor_bytes[t] * (inputs[t].writer is None) for t in (LHS, RHS)),
         *(place.writer or 0 for place in inputs),
         *(0 if place.writer is None else steps[place.writer].blocks for place in inputs),
