@@ -366,6 +366,20 @@ def test_it_is_the_same_function(rng):
     assert traces == ["y", "y", "a", "b"]
 
 
+def test_dicts_keep_their_order(rng):
+    def circuit(x, layers, **last):
+        for gate in (*layers[0]["gates"].values(), *last.values()):
+            x = step(x, gate)
+        return {"state": x, "norm": jnp.linalg.norm(x), 0: None}
+
+    x, (a, b, c) = random(rng, (5, 3, 4)), random(rng, (3, 3, 3))
+    ours = eagerly(circuit)
+    for gates in ({"z": a, "x": b}, {"x": b, "z": a}, {(0, 1): c, 2: a}):
+        result, expected = (fn(x, [{"gates": gates}], self=c, fn=b) for fn in (ours, circuit))
+        assert list(result) == list(expected)
+        assert_close(result["state"], expected["state"])
+
+
 def test_effects_happen_once_and_in_order(rng):
     seen = []
 

@@ -183,3 +183,28 @@ def test_accelerate_goes_through_shard_map(rng, axis_type):
         for ours in (both(accelerate(total)), accelerate(both(total))):
             assert_close(jax.jit(ours)(*operands), expected)
             assert our_primitives(ours, *operands) >= 3
+
+
+def two_gates(x, g, einsum=jnp.einsum):
+    return einsum("Bb,abc->aBc", g, einsum("Bb,abc->aBc", g, x))
+
+
+def test_accelerate_keeps_a_sharded_axis_that_vmap_hides(mesh, rng):
+    operands = placed(mesh, [random(rng, (4, 2, 3, 5)), random(rng, (3, 3))], [P("x"), P()])
+    ours, plain = (
+        jax.vmap(fn, (0, None)) for fn in (tj.accelerate(two_gates, min_bytes=0), two_gates)
+    )
+    result, expected = ours(*operands), plain(*operands)
+    assert_close(result, expected)
+    assert jax.typeof(result) == jax.typeof(expected)
+    assert our_primitives(ours, *operands) and not collectives(ours, *operands)
+
+
+@pytest.mark.parametrize("spec", [P("x", None, "y"), P("x", "y")])
+def test_gradients_in_a_shard_map_over_part_of_the_mesh(mesh, rng, spec):
+    arrays = [random(rng, (4, 4, 6)), random(rng, (4, 4))]
+    operands = placed(mesh, arrays, [spec, P()])
+    expected = jax.jit(jax.grad(squared(two_gates)))(arrays)
+    for fn in (partial(two_gates, einsum=tj.einsum), tj.accelerate(two_gates, min_bytes=0)):
+        mapped = jax.shard_map(fn, in_specs=(P("x"), P()), out_specs=P("x"), axis_names={"x"})
+        assert_close(jax.jit(jax.grad(squared(mapped)))(operands), expected)

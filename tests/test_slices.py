@@ -156,6 +156,13 @@ def test_a_mesh_that_is_not_set_and_has_more_devices_than_slices(rng, axis_type)
         assert_close(jax.jit(gradient)(a), 2 * a)
 
 
+@pytest.mark.parametrize("spec", ["ii->", "ab->a", "a,b->", "aab,bc->c"])
+def test_a_label_that_only_one_operand_has_is_sliced_too(rng, spec):
+    mesh = jax.make_mesh((8,), ("x",), devices=jax.devices("cpu"))
+    operands = [random(rng, (2,) * len(term)) for term in spec.partition("->")[0].split(",")]
+    assert_einsum(np.asarray(tj.einsum(spec, *operands, mesh=mesh)), spec, *operands)
+
+
 def test_slices_inside_shard_map(rng):
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
     sliced = partial(tj.einsum, TETRAHEDRON, memory_limit=30_000)

@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from tenferro_jax._interop.dicts import order_kept, order_restored
 from tenferro_jax._interop.evaluate import Rewriter
 from tenferro_jax._interop.judge import MIN_BYTES, Rules
 from tenferro_jax._ops.memory_limit import byte_limit
@@ -24,7 +25,8 @@ def accelerate(
     rewritten, what was left to XLA, and why.
 
     `fn` is traced and compiled as under `jax.jit`. Arrays are traced; any other argument, a Python
-    number too, reaches `fn` as it is, and a new value traces it again.
+    number too, reaches `fn` as it is, and a new value traces it again. A change inside an object
+    or a closure is not seen.
 
     Args:
         min_bytes: an op that reads and writes less than this is left to XLA.
@@ -36,9 +38,12 @@ def accelerate(
         )
     rewriter = Rewriter(Rules(byte_limit("accelerate", "min_bytes", min_bytes)))
 
+    def original(arguments: Any) -> Any:
+        args, kwargs = order_restored(arguments)
+        return order_kept(fn(*args, **kwargs))
+
     def rewritten(arguments: Any) -> Any:
-        args, kwargs = unpacked(arguments)
-        return packed(rewriter.call(fn, *args, **kwargs))
+        return packed(rewriter.call(original, unpacked(arguments)))
 
     rewritten.__name__ = getattr(fn, "__name__", "accelerated")
     compiled = jax.jit(rewritten, inline=True)
@@ -46,6 +51,6 @@ def accelerate(
     # A jitted function's attributes, such as `lower`, would describe the original.
     @wraps(fn, updated=())
     def accelerated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return unpacked(compiled(packed((args, kwargs))))
+        return order_restored(unpacked(compiled(packed(order_kept((args, kwargs))))))
 
     return accelerated

@@ -31,9 +31,9 @@ class Rewriter:
     def __init__(self, rules: Rules, joins: bool = True) -> None:
         self.rules, self.joins = rules, joins
 
-    def call(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """`fn(*args, **kwargs)`, rewritten. Whatever is not an array passes through untraced."""
-        closed, arrays, results = trace_arrays(fn, args, kwargs)
+    def call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn(*args)`, rewritten. Whatever is not an array passes through untraced."""
+        closed, arrays, results = trace_arrays(fn, args, {})
         return results.filled(self.evaluate(closed.jaxpr, closed.consts, *arrays))
 
     def evaluate(self, jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from tenferro_jax._interop.networks import Network
 from tenferro_jax._interop.products import Product
 from tenferro_jax._interop.views import View
 from tenferro_jax._ops.primitive import OPS
-from tenferro_jax._ops.sharding import is_sharded
+from tenferro_jax._ops.sharding import may_be_sharded
 from tenferro_jax._ops.verdicts import Verdict
 
 _CONTROL_FLOW = (primitives.scan_p, primitives.while_p, primitives.cond_p)
@@ -107,7 +107,7 @@ class Schedule:
         earlier, network = self._products[node], self.networks[node]
         if (earlier.bits, earlier.allow_tf32) != (product.bits, product.allow_tf32):
             return None
-        if any(map(is_sharded, (*earlier.avals, *product.avals))):
+        if any(map(may_be_sharded, (*earlier.avals, *product.avals))):
             return None
         conjugated = [leaf.value for leaf in network.leaves if leaf.conj != value.view.conj]
         conjugated += [other] * other.view.conj

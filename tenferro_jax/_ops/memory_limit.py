@@ -132,6 +132,9 @@ class _Tree:
             [index for label in dict.fromkeys(term) for index in by_label.get(label, ())]
             for term in (*equation.inputs, equation.output)
         )
+        users = Counter(index for term in (*self._inputs, output) for index in term)
+        # Summed inside one operand, and so in none of the steps that cotengra's search looks at.
+        self._private = {index for index, count in users.items() if count == 1}
         pairs = list(_pairs(path, len(self._inputs)))
         self._is_lone = not pairs
         inputs = self._inputs + [[]] * self._is_lone  # a tree needs two leaves
@@ -195,7 +198,7 @@ class _Tree:
         if tree.max_size() > self._elements(operand):
             # With reordering one index at a time is best, since each may move the next.
             goal = {"target_slices": 2} if reorders else {"target_size": tree.max_size() - 1}
-            tree.slice_(**goal, seed=0)
+            self._search_and_cut(**goal)
         else:  # cotengra looks at intermediates only. The factors of a label cost alike.
             choices = {self._factors[index]: index for index in operand}.values()
             tree.remove_ind_(min(choices, key=lambda index: tree.remove_ind(index).total_flops()))
@@ -204,10 +207,19 @@ class _Tree:
             self._tree = better if better.max_size() <= tree.max_size() else tree
 
     def multiply_slices(self, factor: int) -> None:
-        left = self._elements(
-            [x for x in range(len(self._factors)) if x not in self._tree.sliced_inds]
-        )
-        self._tree.slice_(target_slices=min(factor, left), seed=0)
+        uncut = [x for x in range(len(self._factors)) if x not in self._tree.sliced_inds]
+        if shared := [x for x in uncut if x not in self._private]:
+            self._search_and_cut(target_slices=min(factor, self._elements(shared)))
+        else:
+            self._tree.remove_ind_(uncut[0])
+
+    def _search_and_cut(self, **goal: int) -> None:
+        from cotengra import SliceFinder
+
+        finder = SliceFinder(self._tree, **goal, seed=0)
+        finder.forbidden = self._private
+        for index in finder.search()[0]:
+            self._tree.remove_ind_(index)
 
     def _elements(self, indices: list[int]) -> int:
         return prod(self._factors[index][1] for index in indices)

@@ -19,6 +19,12 @@ def is_sharded(aval: Any) -> bool:
     return any(aval.sharding.spec.partitions)
 
 
+def may_be_sharded(aval: Any) -> bool:
+    """Also along an axis that a `vmap` outside hides."""
+    mesh = aval.sharding.mesh
+    return is_sharded(aval) or any(mesh.shape[axis] > 1 for axis in mesh.explicit_axes)
+
+
 def any_sharded(arrays: Sequence[Any]) -> bool:
     return any(is_sharded(jax.typeof(array)) for array in arrays)
 
@@ -58,6 +64,9 @@ class Placement:
     def run(self, on_shards: Callable[..., jax.Array]) -> jax.Array:
         specs = tuple(map(self._spec, self._terms))
         used = frozenset(axis for axes in self._axes.values() for axis in axes)
+        if self._mesh.manual_axes:
+            # JAX cannot lower a nested shard_map whose gradient keeps more than its operands.
+            on_shards = jax.checkpoint(on_shards, prevent_cse=False)
         mapped = jax.shard_map(
             on_shards,
             mesh=self._mesh,
