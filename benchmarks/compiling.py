@@ -1,5 +1,6 @@
 """Compiles the JAX programs in child processes, many at once, and hands back executables."""
 
+import gc
 import hashlib
 import multiprocessing
 import os
@@ -55,6 +56,7 @@ def _compile(program: Program, einsum: Callable[..., Any]) -> Compiled:
 
     operands = [jax.ShapeDtypeStruct(network.shape(x), network.dtype) for x in network.inputs]
     function = jax.value_and_grad(squared_norm) if program.gradient else forward
+    gc.collect()  # or a program pays a tenth of a second for the garbage of those before it
     start = time.perf_counter()
     compiled = jax.jit(function).lower(operands).compile()
     seconds = time.perf_counter() - start

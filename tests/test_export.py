@@ -87,7 +87,7 @@ def test_an_exported_program_that_cannot_run_here_says_why(monkeypatch, fault):
             other = replace(target, capability=80 if target.capability == 75 else 75)
             patch.setattr(primitive, "current_target", lambda: other)
         exported = jax.export.deserialize(serialised(lambda x: tj.transpose(x), x))
-    message = "payload version 99.*Upgrade" if fault == "version" else "compiled for sm_.*Lower"
+    message = "payload version 99.*Upgrade" if fault == "version" else "compiled for sm_.*lower"
     with pytest.raises(Exception, match=f"tenferro_transpose: .*{message}"):
         np.asarray(exported.call(x))
     assert tj.vdot(x, x) == x.size
