@@ -189,6 +189,11 @@ del state
 matrix = basis_state(2**22 * 520, 2**22 * 520 - 2, "float32")
 product = jax.jit(lambda x: tj.matmul(x.reshape(2**22, 520), jnp.eye(520, dtype=x.dtype)))(matrix)
 print(*where_are_the_ones(product))
+del matrix, product
+
+block = jnp.zeros(6, "float32").at[4].set(1)
+job = tj.GemmJob(3, 3, 2, 0, 0, 2**31 + 1)
+print(*where_are_the_ones(tj.grouped_gemm(block, block[::-1], [job])))
 """
     output = run_python(program, XLA_PYTHON_CLIENT_ALLOCATOR="platform").split()
     assert list(map(int, output)) == [
@@ -201,6 +206,8 @@ print(*where_are_the_ones(product))
         1,
         1,
         2**22 * 520 - 2,
+        1,
+        2**31 + 1 + 7,
         1,
     ]
 

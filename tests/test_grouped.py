@@ -348,18 +348,11 @@ def test_offsets_beyond_32_bits_lower_without_x64(platform):
 
 
 @pytest.mark.gpu
-def test_large_blocks_and_offsets_beyond_31_bits(rng):
+def test_large_blocks(rng):
     jobs, sizes = packed([(1100, 1301, 900), (7, 5, 3)])
-    lhs, rhs, far = random(rng, sizes[0], "float32"), random(rng, sizes[1], "float32"), 2**31 + 1
-    moved = [job._replace(out_offset=job.out_offset + far) for job in jobs]
-
-    def fn(lhs, rhs):
-        out = tj.grouped_gemm(lhs, rhs, moved)
-        return out[far:], out[:far].max()
-
-    actual, before = on_kernels(fn, lhs, rhs)
+    lhs, rhs = random(rng, sizes[0], "float32"), random(rng, sizes[1], "float32")
+    actual = on_kernels(partial(tj.grouped_gemm, jobs=jobs), lhs, rhs)
     assert_products(actual, looped(lhs, rhs, jobs, sizes[2]), "float32")
-    assert before == 0
 
 
 GOOD = GemmJob(2, 2, 2, 0, 0, 0)
