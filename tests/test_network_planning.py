@@ -113,6 +113,14 @@ def test_steps_that_run_early_do_not_pile_up():
         assert sum(x.bytes for x in alive) <= 34 << 20
 
 
+def test_factors_whose_product_grows_before_it_shrinks_are_kept_apart():
+    inputs = [(0, 1, 2, 3), (0, 4), (1, 5), (2, 6), (4, 5, 6), (3,)]
+    tree = Tree(inputs, [FLOAT] * len(inputs), (), [2] * 7, FLOAT)
+    tree.follow([range(len(inputs))])
+    _, (network, _) = planned(tree)
+    assert max(np.prod(network.shape(value)) for value in network.values) == 16
+
+
 def test_the_subtree_with_the_higher_peak_goes_first():
     inputs = [(0, 1), (1, 2), (2, 3), (3, 4), (0, 4)]
     tree = Tree(inputs, [FLOAT] * 5, (), [5, 2, 5, 2, 100], FLOAT)

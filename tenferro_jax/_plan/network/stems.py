@@ -138,6 +138,7 @@ class _Planner:
     def _cut(self, start: _Part, factors: Sequence[int]) -> tuple[float, list[list[int]]]:
         """The fastest division of factors that keep their order, and its time."""
         stem = self._stem(start, factors)
+        limit = min(_LARGEST_FACTOR, max(part.size for part in stem))  # a product may shrink again
         # The passes that end at each place: where they begin, their factor, and its making's time.
         ending: list[list[tuple[int, _Part, float]]] = [[] for _ in stem]
         for first, factor in enumerate(factors):
@@ -145,7 +146,7 @@ class _Planner:
             ending[first + 1].append((first, product, joining))
             for last in range(first + 1, min(len(factors), first + _LONGEST_RUN)):
                 earlier, product = product, self._with(product, factors[last])
-                if product.size > _LARGEST_FACTOR:
+                if product.size > limit:
                     break
                 joining += self._joining_seconds(earlier, self._part(factors[last]), product)
                 if product.size <= _largest_factor(stem[last]):
