@@ -114,8 +114,8 @@ def test_steps_that_run_early_do_not_pile_up():
 
 
 def test_factors_whose_product_grows_before_it_shrinks_are_kept_apart():
-    inputs = [(0, 1, 2, 3), (0, 4), (1, 5), (2, 6), (4, 5, 6), (3,)]
-    tree = Tree(inputs, [FLOAT] * len(inputs), (), [2] * 7, FLOAT)
+    inputs = [(0, 1, 2, 3), (2, 4), (), (1, 3, 5), (4,)]
+    tree = Tree(inputs, [FLOAT] * len(inputs), (0, 3, 5), [2] * 6, FLOAT)
     tree.follow([range(len(inputs))])
     _, (network, _) = planned(tree)
     assert max(np.prod(network.shape(value)) for value in network.values) == 16
