@@ -80,6 +80,13 @@ def test_the_example_of_accelerate_runs(capsys):
     assert "planned as one network" in capsys.readouterr().out
 
 
+def test_the_example_of_networks_fuses_its_gates(capsys):
+    run_page("docs/networks.md", 1)
+    schedule = capsys.readouterr().out
+    assert "small contractions" in schedule
+    assert schedule.count("complex64[24 axes]") == 3 or "for sm_90" not in schedule
+
+
 def test_the_examples_of_scaling_run():
     pytest.importorskip("cotengra")
     names = run_page("docs/scaling.md", 3)
