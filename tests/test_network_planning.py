@@ -46,7 +46,7 @@ def planned(tree):
     with (
         mock.patch.multiple(stems, _LEAST_STEM=16, _STEM_PER_FACTOR=1),
         mock.patch.object(rooting, "_LEAST_HEIGHT", 2),
-        mock.patch.multiple(orders, _LEAST_SEARCHED=64, _MATRIX_SIDE=2),
+        mock.patch.multiple(orders, _LEAST_SEARCHED=64, MATRIX_SIDE=2),
     ):
         builder = program_of(tree, False, TARGET)
     return builder, builder.extract([len(builder.values) - 1])

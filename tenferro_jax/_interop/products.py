@@ -10,8 +10,8 @@ from jax.lax import DotAlgorithmPreset, Precision
 
 from tenferro_jax._interop.graph import Node, Value
 from tenferro_jax._interop.views import View
+from tenferro_jax._plan.contract import MATRIX_SIDE
 
-_MATRIX_SIDE = 64  # from here on a product is likely to go to cuBLAS
 _PRESETS = {
     (DotAlgorithmPreset.F32_F32_F32, 32): False,
     (DotAlgorithmPreset.F64_F64_F64, 64): False,
@@ -60,7 +60,7 @@ class Product:
 
     @property
     def is_matrix_like(self) -> bool:
-        return min(self.sides) >= _MATRIX_SIDE
+        return min(self.sides) >= MATRIX_SIDE
 
     @property
     def multiply_adds(self) -> int:

@@ -23,6 +23,7 @@ from tenferro_jax._plan.tiled import tiled_kernel
 from tenferro_jax._plan.tiled_cost import tiled_seconds
 from tenferro_jax._plan.tiled_search import Tiling, tilings
 
+MATRIX_SIDE = 64  # from here on a product is likely to go to cuBLAS
 _LARGE_MATRIX_SIDE = 256  # a plain product this large is what cuBLAS is made for
 
 

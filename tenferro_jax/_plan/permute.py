@@ -7,13 +7,12 @@ from tenferro_jax._plan import tiles
 from tenferro_jax._plan.banks import Layout, shared_layout, walk_access
 from tenferro_jax._plan.problem import RESULT, SOURCE, Permutation
 from tenferro_jax._plan.steps import LAUNCH_SECONDS, Buffer, Plan, Step
-from tenferro_jax._plan.target import KIB, Target
+from tenferro_jax._plan.target import KIB, SECTOR_BYTES, Target
 from tenferro_jax._plan.tiles import Counter, Tile, Walk
 
 THREADS = 512
 
 _TILE_BYTES = 32 * KIB
-_SECTOR_BYTES = 32
 _UNALIGNED_WEIGHT = 4
 _RUNNING_BLOCKS = 512
 _SHARE_OF_COPY = 0.92
@@ -53,7 +52,7 @@ def permute_kernel(problem: Permutation) -> Permute:
         return tuple(builder.tile)
 
     tile = tile_for(1)
-    if result.alignment(tile) % _SECTOR_BYTES:  # a partly written sector costs far more than a read
+    if result.alignment(tile) % SECTOR_BYTES:  # a partly written sector costs far more than a read
         tile = tile_for(_UNALIGNED_WEIGHT)
     grid = tiles.tiles_along(axes, tile, nearest)
     if len(grid) > 1 and grid[0].length > _RUNNING_BLOCKS >= 16 * grid[1].length:

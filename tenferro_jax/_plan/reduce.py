@@ -8,13 +8,13 @@ import numpy as np
 from tenferro_jax._plan.loop import Loop
 from tenferro_jax._plan.map import LoopKernel
 from tenferro_jax._plan.steps import Buffer, Step
-from tenferro_jax._plan.target import Target
+from tenferro_jax._plan.target import SECTOR_BYTES, Target
 from tenferro_jax._plan.tiles import ceil_div
 
 THREADS = 256
 BLOCKS_PER_SM = 4  # all the blocks of a split reduction run at once
 
-_PACK_BYTES, _SECTOR_BYTES, _LINE_BYTES = 16, 32, 128
+_PACK_BYTES, _LINE_BYTES = 16, 128
 _TERMS_PER_LANE = 16  # with fewer, joining the lanes costs as much as reading
 _LONE_INPUT_UNROLL = 2  # times a map's, which has a store in flight for each load
 _SHORT_RUN = 7  # elements that one thread reads by itself as fast as several would together
@@ -90,7 +90,7 @@ def reduce_steps(loop: Loop, target: Target, reduces_innermost: bool) -> tuple[S
         if run <= _SHORT_RUN:
             run = 1
         worthwhile = _power_of_two(terms // _TERMS_PER_LANE)
-        inner = min(THREADS, _power_of_two(run), max(worthwhile, _SECTOR_BYTES // itemsize))
+        inner = min(THREADS, _power_of_two(run), max(worthwhile, SECTOR_BYTES // itemsize))
         # With few results, threads go to the terms as soon as a warp reads whole cache lines.
         plenty = results * inner >= gpu_threads
         wanted_slots = THREADS // inner if plenty else ceil_div(_LINE_BYTES, inner * itemsize)

@@ -7,6 +7,7 @@ architecture alone, and is the same whether or not a GPU is present.
 from dataclasses import dataclass, replace
 
 KIB = 1024
+SECTOR_BYTES = 32  # the least that memory reads or writes
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,12 @@ The constants are fitted to timings on an H100 by benchmarks/cost_model.py. Time
 
 from tenferro_jax._plan.problem import LHS, OUT, RHS, Contraction
 from tenferro_jax._plan.steps import LAUNCH_SECONDS
-from tenferro_jax._plan.target import KIB, Target
+from tenferro_jax._plan.target import KIB, SECTOR_BYTES, Target
 from tenferro_jax._plan.tiled_search import Tiling
 from tenferro_jax._plan.tiles import ceil_div
 from tenferro_jax._plan.workers import Engine
 
 _WARP = 32
-_SECTOR_BYTES = 32
 _CACHED_BYTES = 32 * KIB * KIB  # so little is likely to be in the L2 cache, from the step before
 
 # Bytes of memory traffic wasted for each contiguous run, and more if it starts inside a sector.
@@ -68,7 +67,7 @@ def _line_cycles(problem: Contraction, tiling: Tiling, target: Target) -> float:
 
 
 def _is_unaligned(tiling: Tiling, tensor: int) -> bool:
-    return tiling.alignments[tensor] % _SECTOR_BYTES != 0
+    return tiling.alignments[tensor] % SECTOR_BYTES != 0
 
 
 def _multiply_cycles(problem: Contraction, tiling: Tiling, target: Target) -> float:

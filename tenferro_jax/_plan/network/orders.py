@@ -7,7 +7,7 @@ orders, and a beam search keeps those with the least estimated time for all the 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tenferro_jax._plan.contract import estimated_seconds
+from tenferro_jax._plan.contract import MATRIX_SIDE, estimated_seconds
 from tenferro_jax._plan.network.tree import Labels, Tree
 from tenferro_jax._plan.problem import Arithmetic, contraction_of
 from tenferro_jax._plan.small_steps import threads_for
@@ -16,7 +16,6 @@ from tenferro_jax._plan.target import Target
 _BEAM = 2
 _LEAST_SEARCHED = 1 << 18  # elements; the order of a smaller tensor makes little difference
 _MANY_LANES = 8  # threads that share a sum; from here on they are the adjacent ones
-_MATRIX_SIDE = 64  # from here on a step is likely to go to cuBLAS
 
 
 class _Choice(NamedTuple):
@@ -98,7 +97,7 @@ class _Search:
         # A tile that is contiguous in the larger operand is contiguous in the result too.
         kept = [label for label in dict.fromkeys(large + small) if label in tree.legs[node]]
         sides = tree.sides(*(tree.legs[child] for child in tree.children[node]))
-        is_matrix_product = min(sides.columns, sides.depth) >= _MATRIX_SIDE
+        is_matrix_product = min(sides.columns, sides.depth) >= MATRIX_SIDE
         if is_matrix_product:
             kept.sort(key=lambda label: not (label in large and label in small))
         yield tuple(kept)
