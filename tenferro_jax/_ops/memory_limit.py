@@ -16,6 +16,7 @@ from typing import Any
 
 from tenferro_jax._ops.paths import Path
 from tenferro_jax._ops.subscripts import Equation
+from tenferro_jax._plan.network.tree import pairs_of
 
 _MOST_SLICES = 1 << 30  # the loop counts in 32 bits
 _PADDING = 256  # bytes to which XLA rounds up a buffer
@@ -100,18 +101,6 @@ def _prime_factors(number: int) -> Iterator[int]:
         yield factor
 
 
-def _pairs(path: Path, count: int) -> Iterator[tuple[int, int]]:
-    """A path as pairs of tensors, numbered in the order of their making."""
-    waiting = list(range(count))
-    for step in path:
-        first, *others = (waiting[position] for position in step)
-        waiting = [tensor for position, tensor in enumerate(waiting) if position not in step]
-        for other in others:
-            yield first, other
-            first, count = count, count + 1
-        waiting.append(first)
-
-
 class _Tree:
     """A cotengra tree over the prime factors of the labels."""
 
@@ -135,7 +124,7 @@ class _Tree:
         users = Counter(index for term in (*self._inputs, output) for index in term)
         # Summed inside one operand, and so in none of the steps that cotengra's search looks at.
         self._private = {index for index, count in users.items() if count == 1}
-        pairs = list(_pairs(path, len(self._inputs)))
+        pairs = list(pairs_of(path, len(self._inputs)))
         self._is_lone = not pairs
         inputs = self._inputs + [[]] * self._is_lone  # a tree needs two leaves
         sizes = {index: factor for index, (_, factor) in enumerate(self._factors)}
@@ -229,7 +218,7 @@ def _steps(equation: Equation, path: Path) -> Iterator[tuple[tuple[int, int], se
     """Each pair of a path, and the labels of its product."""
     tensors = [set(term) for term in equation.inputs]
     users = Counter(label for labels in (*tensors, equation.output) for label in labels)
-    for lhs, rhs in _pairs(path, len(tensors)):
+    for lhs, rhs in pairs_of(path, len(tensors)):
         users.subtract([*tensors[lhs], *tensors[rhs]])
         tensors.append({label for label in tensors[lhs] | tensors[rhs] if users[label]})
         users.update(tensors[-1])

@@ -5,10 +5,9 @@ from functools import partial
 import jax
 import numpy as np
 
-from tenferro_jax._ops.arguments import MOST_AXES
 from tenferro_jax._ops.network_primitive import compute
 from tenferro_jax._ops.pairwise import contract_pair, reduce_to, tensors_of
-from tenferro_jax._ops.paths import Path
+from tenferro_jax._ops.paths import Path, check_intermediate_rank
 from tenferro_jax._ops.subscripts import Equation
 from tenferro_jax._plan.network import program_of
 from tenferro_jax._plan.network.tree import Tree
@@ -31,11 +30,7 @@ def contract_network(
     dtypes = [array.dtype for array in arrays]
     tree = Tree(equation.inputs, dtypes, equation.output, equation.extents, dtype)
     tree.follow(path)
-    if (rank := max(map(len, tree.legs))) > MOST_AXES:
-        raise ValueError(
-            f"einsum: an intermediate may have at most {MOST_AXES} axes, but the path in optimize "
-            f"makes one of {rank}. Use a better optimizer, such as cotengra's."
-        )
+    check_intermediate_rank(max(map(len, tree.legs)))
     builder = program_of(tree, allow_tf32, current_target())
     operands = {position: tensor.array for position, tensor in enumerate(tensors)}
     return compute(builder, [len(builder.values) - 1], operands)[0]

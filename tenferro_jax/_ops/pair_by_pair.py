@@ -7,12 +7,11 @@ from math import prod
 import jax
 import numpy as np
 
-from tenferro_jax._ops.arguments import MOST_AXES
 from tenferro_jax._ops.pairwise import Tensor, contract_pair, reduce_to, step_dtype, tensors_of
-from tenferro_jax._ops.paths import Path
+from tenferro_jax._ops.paths import Path, check_intermediate_rank
 from tenferro_jax._ops.subscripts import Equation
-
-_MATRIX_SIDE = 64  # from here on a step is likely to go to cuBLAS
+from tenferro_jax._plan.contract import MATRIX_SIDE
+from tenferro_jax._plan.network.tree import pairs_of
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
@@ -24,20 +23,16 @@ def contract_pair_by_pair(
         return reduce_to(equation, tensors[0], equation.output, dtype).array
 
     users = Counter(label for labels in (*equation.inputs, equation.output) for label in labels)
-    steps_left = len(tensors) - 1
-    for positions in path:
-        lhs, *others = (tensors[position] for position in positions)
-        for position in sorted(positions, reverse=True):
-            del tensors[position]
-        for rhs in others:
-            steps_left -= 1
-            users.subtract(lhs.labels + rhs.labels)
-            out = _intermediate_labels(equation, lhs, rhs, users) if steps_left else equation.output
-            users.update(out)
-            out_dtype = step_dtype(dtype, lhs, rhs) if steps_left else dtype
-            lhs = contract_pair(equation, lhs, rhs, out, out_dtype, allow_tf32=allow_tf32)
-        tensors.append(lhs)
-    return tensors[0].array
+    waiting = dict(enumerate(tensors))
+    for number, pair in enumerate(pairs_of(path, len(tensors)), len(tensors)):
+        lhs, rhs = map(waiting.pop, pair)
+        users.subtract(lhs.labels + rhs.labels)
+        out = _intermediate_labels(equation, lhs, rhs, users) if waiting else equation.output
+        users.update(out)
+        out_dtype = step_dtype(dtype, lhs, rhs) if waiting else dtype
+        waiting[number] = contract_pair(equation, lhs, rhs, out, out_dtype, allow_tf32=allow_tf32)
+    (result,) = waiting.values()
+    return result.array
 
 
 def _intermediate_labels(
@@ -49,13 +44,9 @@ def _intermediate_labels(
     """
     small, large = sorted((rhs, lhs), key=lambda tensor: tensor.array.size)
     kept = [label for label in dict.fromkeys(large.labels + small.labels) if users[label]]
-    if len(kept) > MOST_AXES:
-        raise ValueError(
-            f"einsum: an intermediate may have at most {MOST_AXES} axes, but the path in optimize "
-            f"makes one of {len(kept)}. Use a better optimizer, such as cotengra's."
-        )
+    check_intermediate_rank(len(kept))
     columns = prod(equation.shape(set(kept).difference(large.labels)))
     depth = prod(equation.shape(set(large.labels).difference(kept)))
-    if min(columns, depth) >= _MATRIX_SIDE:
+    if min(columns, depth) >= MATRIX_SIDE:
         kept.sort(key=lambda label: not (label in large.labels and label in small.labels))
     return tuple(kept)

@@ -7,6 +7,7 @@ from typing import Any
 
 import opt_einsum
 
+from tenferro_jax._ops.arguments import MOST_AXES
 from tenferro_jax._ops.subscripts import Equation
 
 # Each step takes the tensors at these positions off the list, and appends their contraction.
@@ -26,6 +27,14 @@ def find_path(equation: Equation, optimize: Any) -> Path:
     if isinstance(optimize, list | tuple) and optimize and isinstance(optimize[0], str):
         return _checked(optimize[1:] if optimize[0] == "einsum_path" else optimize, count)
     return _checked(optimize, count)
+
+
+def check_intermediate_rank(rank: int) -> None:
+    if rank > MOST_AXES:
+        raise ValueError(
+            f"einsum: an intermediate may have at most {MOST_AXES} axes, but the path in optimize "
+            f"makes one of {rank}. Use a better optimizer, such as cotengra's."
+        )
 
 
 @lru_cache(maxsize=256)

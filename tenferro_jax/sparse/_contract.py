@@ -19,6 +19,7 @@ from tenferro_jax._ops.paths import find_path
 from tenferro_jax._ops.precision import allows_tf32
 from tenferro_jax._ops.subscripts import Term, parse_interleaved, parse_string, resolve
 from tenferro_jax._plan.jobs import Jobs
+from tenferro_jax._plan.network.tree import pairs_of
 from tenferro_jax._plan.problem import LHS, OUT, RHS
 from tenferro_jax.sparse._layouts import Labels, labelled, permuting
 from tenferro_jax.sparse._matching import Pairwise, plan_pairwise
@@ -106,21 +107,19 @@ def _contract(
     equation = replace(equation, extents=tuple(sum(size for _, size in x) for x in sectors))
 
     users = Counter(label for term in (*equation.inputs, equation.output) for label in set(term))
-    operands = [
-        _summed_alone(_Operand(x, labels), users, sectors)
-        for x, labels in zip(tensors.values(), equation.inputs, strict=True)
-    ]
-    for positions in find_path(equation, optimize):
-        lhs, *others = (operands[position] for position in positions)
-        operands = [x for position, x in enumerate(operands) if position not in positions]
-        while others:
-            rhs = others.pop(0)
-            users.subtract([*set(lhs.labels), *set(rhs.labels)])
-            kept = tuple(label for label in dict.fromkeys(lhs.labels + rhs.labels) if users[label])
-            users.update(kept)
-            lhs = _pair(lhs, rhs, kept if operands or others else equation.output, sectors)
-        operands.append(lhs)
-    return _arranged(operands[0], equation.output, sectors)
+    waiting = {
+        number: _summed_alone(_Operand(x, labels), users, sectors)
+        for number, (x, labels) in enumerate(zip(tensors.values(), equation.inputs, strict=True))
+    }
+    pairs = pairs_of(find_path(equation, optimize), len(tensors))
+    for number, pair in enumerate(pairs, len(tensors)):
+        lhs, rhs = map(waiting.pop, pair)
+        users.subtract([*set(lhs.labels), *set(rhs.labels)])
+        kept = tuple(label for label in dict.fromkeys(lhs.labels + rhs.labels) if users[label])
+        users.update(kept)
+        waiting[number] = _pair(lhs, rhs, kept if waiting else equation.output, sectors)
+    (result,) = waiting.values()
+    return _arranged(result, equation.output, sectors)
 
 
 def _arranged(x: _Operand, out: Labels, sectors: tuple[Sectors, ...]) -> BlockTensor:

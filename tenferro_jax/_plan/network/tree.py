@@ -1,7 +1,7 @@
 """A contraction tree: which tensors meet, whatever the order of their axes or of the steps."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -19,6 +19,22 @@ class Sides(NamedTuple):
     rows: int
     columns: int
     depth: int
+
+
+def pairs_of(path: Iterable[Sequence[int]], count: int) -> Iterator[tuple[int, int]]:
+    """A path over `count` tensors as pairs, with the products numbered on from `count`.
+
+    Each step of a path takes the tensors at its positions off a list, and appends their product.
+    """
+    waiting = list(range(count))
+    for positions in path:
+        first, *others = (waiting[position] for position in positions)
+        for position in sorted(positions, reverse=True):
+            del waiting[position]
+        for other in others:
+            yield first, other
+            first, count = count, count + 1
+        waiting.append(first)
 
 
 class Tree:
@@ -93,15 +109,9 @@ class Tree:
         return self.root
 
     def follow(self, path: Iterable[Sequence[int]]) -> None:
-        """Each step takes the tensors at its positions off a list, and appends their product."""
-        nodes = list(range(len(self.inputs)))
-        for positions in path:
-            node, *others = (nodes[position] for position in positions)
-            for position in sorted(positions, reverse=True):
-                del nodes[position]
-            for other in others:
-                node = self.join(node, other)
-            nodes.append(node)
+        """Joins the leaves of a tree that has no inner nodes yet."""
+        for pair in pairs_of(path, len(self.inputs)):
+            self.join(*pair)
 
     def steps(self) -> list[int]:
         """The inner nodes, in the depth-first order that keeps the fewest elements alive."""
