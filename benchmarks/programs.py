@@ -162,19 +162,15 @@ def compile_all(names: Sequence[str], limit: float) -> dict[tuple[str, str], Com
     return outcomes
 
 
-def _one_run(runner: timing.Runner) -> float:
-    start = time.perf_counter()
-    runner.repeat(1)
-    return time.perf_counter() - start
-
-
 def _seconds(runners: dict[str, timing.Runner]) -> dict[str, float]:
-    first = {name: _one_run(runner) for name, runner in runners.items()}
+    first = {name: timing.time_once(runner) for name, runner in runners.items()}
     if max(first.values()) < _SLOW_SECONDS:
         return timing.time_together(runners, loop_seconds=0.015)
     if min(first.values()) > 10 * _SLOW_SECONDS:
         return first
-    rounds = [{name: _one_run(runner) for name, runner in runners.items()} for _ in range(3)]
+    rounds = [
+        {name: timing.time_once(runner) for name, runner in runners.items()} for _ in range(3)
+    ]
     return {name: median(times[name] for times in rounds) for name in runners}
 
 
