@@ -147,11 +147,14 @@ def transfers() -> Iterator[Row]:
         x,
     )
     cu("cuMemFree", buffer)
+    kept: list[np.ndarray] = []  # so that no download finds memory to reuse
+    speed |= rates({"download, results kept": lambda x: kept.append(s.download(x))}, x)
     assert np.array_equal(pinned.array, host) and np.array_equal(out, host)
     for ours, peer, bar in (
         ("upload_pending", "cuMemcpyHtoDAsync", 0.9),
         ("download_pending", "cuMemcpyDtoHAsync", 0.9),
         ("download", "np.asarray", 5),
+        ("download, results kept", "np.asarray", 0),
         ("download into an array", "np.asarray", 5),
         ("upload", "device_put", 0),
     ):

@@ -192,6 +192,19 @@ def test_a_view_outlives_its_buffer_and_the_pool(s):
     equal(view, LARGE[::2])
 
 
+def test_a_download_reuses_the_memory_of_a_dropped_result_only(s):
+    tj.cuda.clear_cache()
+    x = jnp.asarray(LARGE)
+    view = s.download(x)[::2]
+    address = view.ctypes.data
+    kept = s.download(increment(x))
+    equal(view, LARGE[::2])
+    del view
+    bystander = np.zeros_like(LARGE)  # would get the memory, had it been freed
+    assert s.download(x).ctypes.data == address and not bystander.any()
+    equal(kept, LARGE + 1)
+
+
 def test_refused_transfers_leave_both_ends_intact(s):
     x, pinned = jnp.arange(4, dtype="int32"), pinned_copy(s, LARGE[5:10])
     frozen = np.frombuffer(bytes(16), "int32")

@@ -13,6 +13,7 @@ from tenferro_jax.cuda._copies import Copies
 from tenferro_jax.cuda._devices import CAPABILITIES, DeviceInfo, devices
 from tenferro_jax.cuda._driver import Event
 from tenferro_jax.cuda._pinned import Pinned
+from tenferro_jax.cuda._spare import new_array, release_spare
 from tenferro_jax.cuda._xla_stream import row_by_row
 
 Result = TypeVar("Result")
@@ -121,7 +122,7 @@ class Session:
         """A new writable array, or `out`, which has `x`'s shape and dtype."""
         x = self._readable("download", x)
         if out is None:
-            out = np.empty(x.shape, x.dtype)
+            out = new_array(x.shape, x.dtype)
         if not isinstance(out, np.ndarray | Pinned):
             raise TypeError(f"download: out must be a NumPy array or a Pinned, got {type(out)}")
         if (out.shape, out.dtype) != (x.shape, x.dtype):
@@ -236,5 +237,6 @@ def session(device: Any = None) -> Session:
 
 
 def release_idle_memory() -> None:
+    release_spare()
     for opened in list(_sessions.values()):
         opened._copies.release_idle()
