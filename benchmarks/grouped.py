@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,12 +21,20 @@ import numpy as np
 import tenferro_jax as tj
 from benchmarks import sparse_cases
 from benchmarks.report import markdown
-from benchmarks.timing import Runner, copy_bandwidth, flop_rate, gpu, jax_runner, time_together
+from benchmarks.timing import (
+    Runner,
+    copy_bandwidth,
+    flop_rate,
+    gpu,
+    jax_runner,
+    time_singly,
+    time_together,
+)
 
 OURS, LISTS, XLA, PYTORCH, CUBLAS = "Ours", "Lists", "XLA", "PyTorch", "cuBLAS"
 LISTS_FROM_PYTHON = "Lists, from Python"
 
-_LOOP_LENGTH = 32
+_LOOP_LENGTH = 256
 _SAMPLES = 4096
 
 
@@ -88,10 +96,6 @@ class Case:
     def floor(self) -> float:
         return max(self.bytes / copy_bandwidth(), self.flops / flop_rate(self.dtype))
 
-    @property
-    def is_ready(self) -> bool:
-        return all(program.compiling.done() for program in self.programs.values())
-
     def measure(self) -> None:
         runners = {name: program.runner() for name, program in self.programs.items()}
         runners |= {name: build() for name, build in self.others.items()}
@@ -99,9 +103,9 @@ class Case:
         for name, runner in runners.items():
             if not np.abs(runner.sample(self.positions) - self.expected).max() <= bound:
                 self.wrong.append(name)
+        looped = {name: runners.pop(name) for name, x in self.programs.items() if x.looped}
         self.seconds = time_together(runners, loop_seconds=0.01)
-        for name, program in self.programs.items():
-            self.seconds[name] /= _LOOP_LENGTH if program.looped else 1
+        self.seconds |= {name: total / _LOOP_LENGTH for name, total in time_singly(looped).items()}
 
     def speed_up(self, name: str) -> float | None:
         peers = [self.seconds[peer] for peer in (XLA, PYTORCH) if peer in self.seconds]
@@ -193,11 +197,8 @@ def sparse_case(bond: int) -> Case:
     return Case(f"bond{bond}", "float64", size, flops, *samples, programs)
 
 
-def _measure(cases: Sequence[Case], autotune: bool) -> None:
-    """Ours compile alone, each with no kernel cached. The rest compile side by side.
-
-    Unless XLA is tuning on the GPU, each case is timed as soon as it is ready.
-    """
+def _compile(cases: Sequence[Case], autotune: bool) -> None:
+    """Ours compile alone, each with no kernel cached. The rest compile side by side."""
     jax.jit(tj.transpose).lower(np.ones((2, 3))).compile()  # loads XLA and NVRTC
     programs = [item for case in cases[::-1] for item in case.programs.items()]
     options = {} if autotune else {"xla_gpu_autotune_level": 0}
@@ -207,22 +208,9 @@ def _measure(cases: Sequence[Case], autotune: bool) -> None:
                 tj.cuda.clear_cache()
                 case.programs[OURS].start_compiling(pool, {}).result()
             del os.environ["TENFERRO_CACHE_DIR"]
-        jobs = [
-            program.start_compiling(pool, options if name == XLA else {})
-            for name, program in programs
-            if name != OURS
-        ]
-        wait(jobs if autotune else [])
-        waiting = list(cases)
-        while waiting:
-            running = [job for job in jobs if not job.done()]
-            if ready := [case for case in waiting if case.is_ready]:
-                case = ready[0]
-                waiting.remove(case)
-                case.measure()
-                print(*filter(None, case.cells("", XLA).values()), sep=" | ", file=sys.stderr)
-            else:
-                wait(running, return_when=FIRST_COMPLETED)
+        for name, program in programs:
+            if name != OURS:
+                program.start_compiling(pool, options if name == XLA else {})
 
 
 def _checking_seconds(count: int) -> float:
@@ -274,7 +262,10 @@ def main() -> int:
     for case in grouped + sparse:
         if case.name in options.skip_xla:
             del case.programs[XLA]
-    _measure(grouped + sparse, options.autotune)
+    _compile(grouped + sparse, options.autotune)
+    for case in grouped + sparse:
+        case.measure()
+        print(*filter(None, case.cells("", XLA).values()), sep=" | ", file=sys.stderr)
     peer = "symmray" if sparse_cases.has_symmray() else "jnp loop"
     print(*_table("Grouped", XLA, grouped), *_table("Block-sparse", peer, sparse), sep="\n")
     print(f"Checking 100,000 jobs: {_checking_seconds(100_000):.2f} s.")

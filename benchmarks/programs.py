@@ -12,7 +12,6 @@ from fnmatch import fnmatch
 from functools import partial
 from itertools import pairwise
 from math import prod
-from statistics import median
 from typing import Any
 
 import jax
@@ -166,12 +165,7 @@ def _seconds(runners: dict[str, timing.Runner]) -> dict[str, float]:
     first = {name: timing.time_once(runner) for name, runner in runners.items()}
     if max(first.values()) < _SLOW_SECONDS:
         return timing.time_together(runners, loop_seconds=0.015)
-    if min(first.values()) > 10 * _SLOW_SECONDS:
-        return first
-    rounds = [
-        {name: timing.time_once(runner) for name, runner in runners.items()} for _ in range(3)
-    ]
-    return {name: median(times[name] for times in rounds) for name in runners}
+    return first if min(first.values()) > 10 * _SLOW_SECONDS else timing.time_singly(runners)
 
 
 def _agree(program: Program, first: Any, second: Any) -> bool:

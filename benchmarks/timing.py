@@ -70,6 +70,12 @@ def time_once(runner: Runner) -> float:
     return time.perf_counter() - start
 
 
+def time_singly(runners: Mapping[str, Runner]) -> dict[str, float]:
+    """Median seconds of three single runs each, taking turns."""
+    rounds = [{name: time_once(runner) for name, runner in runners.items()} for _ in range(3)]
+    return {name: median(times[name] for times in rounds) for name in runners}
+
+
 def _random(shape: tuple[int, ...], dtype: str) -> jax.Array:
     """Random data, because a GPU draws less power, and so runs faster, on constants."""
     real = np.finfo(dtype).dtype
