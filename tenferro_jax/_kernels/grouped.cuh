@@ -2,6 +2,7 @@
 // few shapes. All sizes and addresses come from tables, so one cubin serves every block structure.
 #pragma once
 
+#include "arrivals.cuh"
 #include "buffer_list.cuh"
 #include "epilogue.cuh"
 #include "matrix_tile.cuh"
@@ -130,11 +131,7 @@ TF_INLINE bool join_parts(const GroupedTile& tile, T* product, u32 pitch, T* par
     parts[tile.part * size + row * tile.columns + column] = product[row * pitch + column];
   });
   __threadfence();
-  __syncthreads();
-  if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(arrivals, 1u) == tile.parts - 1u)) {
-    return false;
-  }
-  __threadfence();
+  if (!arrives_last(arrivals, tile.parts)) return false;
 
   constexpr u32 kInFlight = 8;
   for (u32 first = threadIdx.x; first < size; first += kInFlight * Threads) {

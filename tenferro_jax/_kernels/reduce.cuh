@@ -6,6 +6,7 @@
 // that does not depend on which block that is, so results repeat bit for bit.
 #pragma once
 
+#include "arrivals.cuh"
 #include "index_map.cuh"
 #include "math.cuh"
 #include "packing.cuh"
@@ -73,10 +74,7 @@ class Reduction {
       for_each_repeat([&](u32 r) { parts[blockIdx.y * kResults + r * P::kSlots] = totals_[r]; });
       __threadfence();
     }
-    __syncthreads();
-    const bool last = threadIdx.x == 0 && atomicAdd(arrivals + blockIdx.x, 1u) == gridDim.y - 1;
-    if (!__syncthreads_or(last)) return false;
-    __threadfence();
+    if (!arrives_last(arrivals + blockIdx.x, gridDim.y)) return false;
 
     reset();
 #pragma unroll 8
