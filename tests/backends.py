@@ -39,7 +39,8 @@ def on_kernels(fn, *args):
         return _fetched(jax.jit(fn)(*args))
 
     def on_shim(op, *operands, **params):
-        results = op.on_kernels(current_target(), shim.run_step, *operands, **params)
+        plan = op.plan(current_target(), *map(jax.typeof, operands), **params)
+        results = op.on_kernels(plan, shim.run_step, *operands, **params)
         types = op.result_type(*map(jax.typeof, operands), **params)
         return jax.tree.map(_array_of_type, results, types)
 

@@ -13,7 +13,6 @@ from jax.interpreters import ad, mlir, xla
 from jax.sharding import PartitionSpec
 
 from tenferro_jax._plan.steps import Plan
-from tenferro_jax._plan.target import Target
 from tenferro_jax._runtime.calls import call_step, run_plan
 from tenferro_jax._runtime.device import current_target
 from tenferro_jax._runtime.precompile import precompile
@@ -30,12 +29,11 @@ class Op:
     multiple_results: bool = False
 
     def on_kernels(
-        self, target: Target, run_step: Callable[..., Any], *operands: Any, **params: Any
+        self, plan: Plan, run_step: Callable[..., Any], *operands: Any, **params: Any
     ) -> Any:
         types = [jax.typeof(operand) for operand in operands]
         *fixed, numbered = self.operand_names
         names = [*fixed, *map(numbered.format, range(len(operands)))]
-        plan = self.plan(target, *types, **params)
         buffers = run_plan(plan, dict(zip(names, operands, strict=False)), run_step)
         result_types = self.result_type(*types, **params)
         results = [
@@ -55,8 +53,9 @@ OPS: dict[Primitive, Op] = {}
 def define(op: Op) -> Primitive:
     def calls(*operands: jax.Array, **params: Any) -> Any:
         target = current_target()
-        precompile(op.plan(target, *map(jax.typeof, operands), **params), target)
-        return op.on_kernels(target, partial(call_step, op.name, target), *operands, **params)
+        plan = op.plan(target, *map(jax.typeof, operands), **params)
+        precompile(plan, target)
+        return op.on_kernels(plan, partial(call_step, op.name, target), *operands, **params)
 
     def on_cuda(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         with jax.enable_x64(True):  # a plan's own buffers keep their dtypes under either setting
