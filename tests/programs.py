@@ -8,6 +8,7 @@ from collections import Counter
 import jax
 import jax.numpy as jnp
 
+from benchmarks.user_programs import gate_by_reshape, gate_by_tensordot
 from tenferro_jax._ops.explain import equations
 
 
@@ -38,19 +39,10 @@ def output_of(process):
     return output
 
 
-def gate_by_tensordot(state, gate, first):
-    moved = jnp.tensordot(gate.reshape(2, 2, 2, 2), state, ((2, 3), (first, first + 1)))
-    return jnp.moveaxis(moved, (0, 1), (first, first + 1))
-
-
 def gate_by_einsum(state, gate, first):
     before = list(range(state.ndim))
     after = [*before[:first], 40, 41, *before[first + 2 :]]
     return jnp.einsum(gate.reshape(2, 2, 2, 2), [40, 41, first, first + 1], state, before, after)
-
-
-def gate_by_reshape(state, gate, first):
-    return jnp.einsum("Bb,abc->aBc", gate, state.reshape(2**first, 4, -1)).reshape(state.shape)
 
 
 def gate_by_matmul(state, gate, first):

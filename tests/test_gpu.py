@@ -1,8 +1,5 @@
 """What only a GPU can show: the handlers, and tensors of many gigabytes."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -17,6 +14,7 @@ from tenferro_jax._plan.permute import plan_permutation
 from tenferro_jax._plan.problem import Permutation, axes_of
 from tenferro_jax._runtime import calls
 from tenferro_jax._runtime.device import current_target
+from tests.programs import output_of, python_process
 from tests.reference import assert_einsum, assert_same_bits, random
 from tests.test_faults import ROUTES
 
@@ -24,12 +22,7 @@ pytestmark = pytest.mark.gpu
 
 
 def run_python(program, **environment):
-    environment = {**os.environ, **environment}
-    done = subprocess.run(
-        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return output_of(python_process(program, **environment))
 
 
 @pytest.mark.parametrize("route", ROUTES)
