@@ -78,6 +78,12 @@ LoadedKernel::LoadedKernel(const DeviceInfo& device, const Call& call)
   Check(TENFERRO_CU(cuFuncSetAttribute)(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                         static_cast<int>(shared_bytes)),
         "reserve the kernel's shared memory");
+  if (const int64_t percent = call.Has("carve_out") ? call.Attribute<int64_t>("carve_out") : 0) {
+    Check(TENFERRO_CU(cuFuncSetAttribute)(function_,
+                                          CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                          static_cast<int>(percent)),
+          "divide the L1 cache and shared memory");
+  }
 }
 
 int LoadedKernel::Attribute(CUfunction_attribute attribute) const {
