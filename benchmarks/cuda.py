@@ -24,6 +24,7 @@ from tenferro_jax.cuda._driver import cu, entered
 MB = 1 << 20
 TRANSFER_BYTES = 256 * MB
 LAUNCHES = 300
+CALLS = 100_000
 BLOCK = 128
 ELEMENTS = 1024
 # Programmatic dependent launch (PDL) lets one of XLA's kernels start before the last has ended. A
@@ -109,14 +110,15 @@ def launches() -> Iterator[Row]:
 def rates(transfers: Mapping[str, Callable[[jax.Array], Any]], x: jax.Array) -> dict[str, float]:
     """Median GB/s, taking turns. Each gets a new array, since JAX keeps what it has downloaded."""
     seconds: dict[str, list[float]] = {name: [] for name in transfers}
-    for _ in range(6):
+    for _ in range(5):
         for name, transfer in transfers.items():
+            transfer(jnp.copy(x))  # or it would pay for the state that the last one left
             fresh = jnp.copy(x).block_until_ready()
             start = time.perf_counter()
             result = transfer(fresh)
             seconds[name].append(time.perf_counter() - start)
             del result
-    return {name: x.nbytes / median(times[1:]) / 1e9 for name, times in seconds.items()}
+    return {name: x.nbytes / median(times) / 1e9 for name, times in seconds.items()}
 
 
 def transfers() -> Iterator[Row]:
@@ -181,19 +183,19 @@ def growth(name: str, work: Callable[[], None]) -> Row:
     return Row(name, figure, bar="under 4 MB each", met=max(device, host) < 4)
 
 
-def many_calls() -> Row:
-    add = jax.jit(raw_add, donate_argnums=0)
+def many_calls(name: str, step: Callable[[jax.Array], jax.Array]) -> Row:
+    add = jax.jit(step, donate_argnums=0)
 
-    def call(times: int) -> None:
+    def call() -> None:
         x = jnp.zeros(ELEMENTS, "int32")
-        for number in range(times):
+        for number in range(CALLS):
             x = add(x)
             if number % 100 == 0:  # or the backlog of JAX's own bookkeeping would be measured
                 x.block_until_ready()
-        assert x[0] == times
+        assert x[0] == CALLS
 
-    call(2000)
-    return growth("100,000 calls", lambda: call(100_000))
+    add(jnp.zeros(ELEMENTS, "int32"))
+    return growth(f"{CALLS:,} calls, {name}", call)
 
 
 def many_kernels() -> Row:
@@ -216,7 +218,9 @@ def main() -> None:
     timing.gpu()
     s = tj.cuda.session()
     with entered(cu("cuDevicePrimaryCtxRetain", cu("cuDeviceGet", s.info.ordinal))):
-        rows = [*launches(), *transfers(), many_calls(), many_kernels()]
+        rows = [*launches(), *transfers()]
+        # XLA's own op comes first, and shows what JAX and the driver take once.
+        rows += [many_calls("XLA's op", xla_add), many_calls("ours", raw_add), many_kernels()]
     print(f"{s.info.name}, jax {jax.__version__}; transfers of {TRANSFER_BYTES // MB} MB\n")
     print(*markdown([row.cells() for row in rows]), sep="\n")
 
