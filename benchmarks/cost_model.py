@@ -1,4 +1,4 @@
-"""Checks the cost model of the tiled contraction against measurement, and refits its constants.
+"""Checks the cost models of the tiled and streamed kernels against timings, and refits them.
 
 Three commands add to one file: `compile` needs no GPU and takes long, `time` needs a GPU for
 seconds, and `fit` needs SciPy.
@@ -7,9 +7,10 @@ seconds, and `fit` needs SciPy.
 import argparse
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from random import Random
@@ -26,39 +27,52 @@ from benchmarks.draw import draw_cases
 from tenferro_jax._codegen import Launch, launch_of
 from tenferro_jax._ops.explain import equations
 from tenferro_jax._ops.primitive import OPS
-from tenferro_jax._plan import tiled_cost
-from tenferro_jax._plan.contract import tiled_plan
+from tenferro_jax._plan import streamed_cost, tile_cost, tiled_cost
+from tenferro_jax._plan.contract import streamed_plan, tiled_plan
 from tenferro_jax._plan.problem import Contraction
+from tenferro_jax._plan.streamed import Streamed
+from tenferro_jax._plan.streamed_search import streamings, suits_streaming
+from tenferro_jax._plan.streaming import Streaming
 from tenferro_jax._plan.tiled import Tiled
 from tenferro_jax._plan.tiled_search import Tiling, tilings
 from tenferro_jax._runtime.compiler import cubin_for
 from tenferro_jax._runtime.device import current_target
 
-_BEST_TILES, _OTHER_TILINGS = 9, 5  # for each contraction
+_MODELS = tile_cost, tiled_cost, streamed_cost
+_BEST_TILES, _OTHER_TILINGS = 7, 4  # for each contraction
+_STREAMINGS_PER_CREW = 3
 _STEPS_PER_NETWORK = 8
-_SHORTEST = 5e-6  # seconds
+_LEAST_BYTES = 4 << 20
 _PRIOR_WEIGHT = 0.15  # keeps a constant that the data say little about near its present value
 _CHOICE_WEIGHT = 3
 _CLOSE = 0.04  # estimates that differ by this share are nearly a tie
+
+
+Way = Tiling | Streaming
+Constants = Mapping[tuple[str, str], float]  # by module and name
 
 
 @dataclass
 class Sample:
     case: str
     problem: Contraction
-    tiling: Tiling
+    way: Way
     launch: Launch
     image: bytes
     buffer_bytes: int  # of the largest
     seconds: float = 0
+    bandwidth: float = 0  # of the card that timed it
 
     @property
     def estimate(self) -> float:
-        return tiled_cost.kernel_seconds(self.problem, self.tiling, current_target())
+        target = replace(current_target(), bandwidth=self.bandwidth)
+        if isinstance(self.way, Streaming):
+            return streamed_cost.streamed_seconds(self.problem, self.way, target)
+        return tiled_cost.kernel_seconds(self.problem, self.way, target)
 
 
 def _tiled_problems(case: Case) -> list[Contraction]:
-    """What the case runs on the tiled kernel; for a network, with its gradient."""
+    """What the case runs on either kernel; for a network, with its gradient."""
     network = case.network
     operands = [jax.ShapeDtypeStruct(network.shape(x), network.dtype) for x in network.inputs]
 
@@ -66,14 +80,13 @@ def _tiled_problems(case: Case) -> list[Contraction]:
         result, pullback = jax.vjp(lambda xs: network.contract(tj.einsum, xs), tensors)
         return pullback(result) if case.kind == "networks" else result
 
-    found = {}
+    found: dict[Contraction, None] = {}
     for equation in equations(jax.make_jaxpr(program)(operands).jaxpr):
         if op := OPS.get(equation.primitive):
             plan = op.plan(current_target(), *(x.aval for x in equation.invars), **equation.params)
-            for kernel in (step.kernel for step in plan.steps if isinstance(step.kernel, Tiled)):
-                seconds = tiled_cost.kernel_seconds(kernel.problem, kernel.tiling, kernel.target)
-                found[kernel.problem] = seconds
-    problems = [problem for problem, seconds in found.items() if seconds > _SHORTEST]
+            kernels = (step.kernel for step in plan.steps)
+            found |= {x.problem: None for x in kernels if isinstance(x, Tiled | Streamed)}
+    problems = [problem for problem in found if problem.bytes > _LEAST_BYTES]
     return Random(0).sample(problems, min(len(problems), _STEPS_PER_NETWORK))
 
 
@@ -83,24 +96,41 @@ def _sampled_tilings(problem: Contraction) -> Iterable[Tiling]:
     ranked = sorted(
         tilings(problem, target), key=lambda x: tiled_cost.tiled_seconds(problem, x, target)
     )
-    by_tile = {tiling.tile: tiling for tiling in reversed(ranked)}
-    best = [tiling for tiling in ranked if by_tile[tiling.tile] is tiling][:_BEST_TILES]
+    by_tile = {tiling.cut.tile: tiling for tiling in reversed(ranked)}
+    best = [tiling for tiling in ranked if by_tile[tiling.cut.tile] is tiling][:_BEST_TILES]
     others = [tiling for tiling in ranked if tiling not in best][: 10 * _OTHER_TILINGS]
     return best + Random(0).sample(others, min(len(others), _OTHER_TILINGS))
 
 
-def compiled(name: str, problem: Contraction, tiling: Tiling) -> Sample | None:
-    if (plan := tiled_plan(problem, tiling, current_target(), ("lhs", "rhs"))) is None:
+def _sampled_streamings(problem: Contraction) -> Iterator[Streaming]:
+    """For each crew, the model's choice and some others that the search came across."""
+    if not suits_streaming(problem, current_target()):
+        return
+    found = streamings(problem, current_target())
+    ranked = sorted(found, key=found.__getitem__)
+    for crew in dict.fromkeys(streaming.crew for streaming in ranked):
+        best, *others = [x for x in ranked if x.crew == crew][: 10 * _STREAMINGS_PER_CREW]
+        yield best
+        yield from Random(0).sample(others, min(len(others), _STREAMINGS_PER_CREW - 1))
+
+
+def compiled(name: str, problem: Contraction, way: Way) -> Sample | None:
+    build: Any = streamed_plan if isinstance(way, Streaming) else tiled_plan
+    if (plan := build(problem, way, current_target(), ("lhs", "rhs"))) is None:
         return None
     launch = launch_of(plan.steps[0].kernel)
     largest = max(*problem.tensor_bytes, plan.steps[0].writes[0].bytes)
     image = cubin_for(launch.source, current_target().arch).image
-    return Sample(name, problem, tiling, launch, image, largest)
+    return Sample(name, problem, way, launch, image, largest)
 
 
 def compile_samples(cases: Iterable[Case]) -> list[Sample]:
     names = {problem: case.name for case in cases for problem in _tiled_problems(case)}
-    jobs = [(name, x, tiling) for x, name in names.items() for tiling in _sampled_tilings(x)]
+    jobs = [
+        (name, x, way)
+        for x, name in names.items()
+        for way in (*_sampled_tilings(x), *_sampled_streamings(x))
+    ]
     with ThreadPoolExecutor() as pool:
         return [sample for sample in pool.map(lambda job: compiled(*job), jobs) if sample]
 
@@ -110,15 +140,24 @@ def time_samples(samples: Sequence[Sample]) -> None:
     size = max(sample.buffer_bytes for sample in samples)
     reals = {sample.problem.arithmetic.real_dtype for sample in samples}
     buffers = {real: [timer.random_buffer(size, real) for _ in range(3)] for real in reals}
+    bandwidth = timer.copy_bandwidth(
+        *(timer.random_buffer(size, np.dtype(float)) for _ in range(2)), size
+    )
     for sample in Random(0).sample(samples, len(samples)):  # so that drift favours none
         lhs, rhs, out = buffers[sample.problem.arithmetic.real_dtype]
-        sample.seconds = timer.seconds(sample.launch, sample.image, (lhs, rhs, 0, 0, out))
+        sample.seconds = timer.seconds(
+            sample.launch,
+            sample.image,
+            (lhs, rhs, 0, 0, out),
+            counted=isinstance(sample.way, Streaming),
+        )
+        sample.bandwidth = bandwidth
 
 
 def _by_problem(samples: Iterable[Sample]) -> list[list[Sample]]:
     groups = defaultdict(list)
     for sample in samples:
-        groups[sample.problem].append(sample)
+        groups[sample.problem, sample.bandwidth].append(sample)
     return list(groups.values())
 
 
@@ -129,18 +168,31 @@ def quality(samples: Sequence[Sample]) -> str:
     ]
     error = np.sqrt(np.mean([np.log(x.estimate / x.seconds) ** 2 for x in samples]))
     return (
-        f"{len(samples)} tilings of {len(losses)} contractions: estimates are off by {error:.0%}; "
+        f"{len(samples)} kernels for {len(losses)} contractions: estimates are off by {error:.0%}; "
         f"the choice is {geometric_mean(losses) - 1:.1%} slower than the best, at most "
         f"{max(losses) - 1:.0%}"
     )
 
 
-def fitted(samples: Sequence[Sample]) -> dict[str, float]:
+@contextmanager
+def _trying(constants: Constants) -> Iterator[None]:
+    with ExitStack() as stack:
+        for (module, name), value in constants.items():
+            stack.enter_context(mock.patch(f"{module}.{name}", value))
+        yield
+
+
+def fitted(samples: Sequence[Sample]) -> Constants:
     """Least squares of log time. Errors that lead to a slow choice count the most."""
-    present = {k: v for k, v in vars(tiled_cost).items() if type(v) is float and k.startswith("_")}
+    present = {
+        (model.__name__, name): value
+        for model in _MODELS
+        for name, value in vars(model).items()
+        if type(value) is float and name.startswith("_")
+    }
     groups = _by_problem(samples)
 
-    def constants(logs: np.ndarray) -> dict[str, float]:
+    def constants(logs: np.ndarray) -> Constants:
         return {k: float(v * np.exp(x)) for (k, v), x in zip(present.items(), logs, strict=True)}
 
     def of_group(group: list[Sample]) -> np.ndarray:
@@ -151,7 +203,7 @@ def fitted(samples: Sequence[Sample]) -> dict[str, float]:
         return np.append(errors - 0.6 * errors.mean(), _CHOICE_WEIGHT * loss)
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        with mock.patch.dict(vars(tiled_cost), constants(logs)):
+        with _trying(constants(logs)):
             return np.concatenate([*map(of_group, groups), _PRIOR_WEIGHT * logs])
 
     solve = import_module("scipy.optimize").least_squares
@@ -162,11 +214,11 @@ def report(samples: Sequence[Sample]) -> Iterator[str]:
     yield f"Present constants, {quality(samples)}"
     groups = _by_problem(samples)
     known, held_out = ([x for group in groups[half::2] for x in group] for half in (0, 1))
-    with mock.patch.dict(vars(tiled_cost), fitted(known)):
+    with _trying(fitted(known)):
         yield f"Fitted to half and tried on the rest, {quality(held_out)}"
-    with mock.patch.dict(vars(tiled_cost), constants := fitted(samples)):
+    with _trying(constants := fitted(samples)):
         yield f"Fitted to all, {quality(samples)}"
-    yield from (f"{name} = {value:.3g}" for name, value in constants.items())
+    yield from (f"{module}.{name} = {value:.3g}" for (module, name), value in constants.items())
 
 
 def main() -> None:

@@ -77,6 +77,19 @@ print(int(result.min()), int(result.max()), *tenferro_jax.cuda.cache_info()[:2])
 
 
 @pytest.mark.gpu
+def test_an_exported_call_needs_no_carve_out(monkeypatch):
+    def without_hint(*arguments, payload=calls._launch_payload):
+        return {name: x for name, x in payload(*arguments).items() if name != "carve_out"}
+
+    a, b = jnp.ones((40_001, 6)), jnp.ones((6, 7))
+    with monkeypatch.context() as patch:
+        patch.setattr(calls, "_launch_payload", without_hint)
+        exported = jax.export.deserialize(serialised(lambda a, b: tj.matmul(a, b), a, b))
+    assert "carve_out" not in exported.mlir_module()
+    assert (np.asarray(exported.call(a, b)) == 6).all()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("fault", ["version", "architecture"])
 def test_an_exported_program_that_cannot_run_here_says_why(monkeypatch, fault):
     x, target = jnp.ones((5, 7 + len(fault))), primitive.current_target()

@@ -4,14 +4,18 @@ from math import prod
 
 import numpy as np
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 
 from tenferro_jax._plan import gemm
-from tenferro_jax._plan.contract import candidates, plan_contraction
+from tenferro_jax._plan.contract import candidates, plan_contraction, streamed_plan
+from tenferro_jax._plan.cuts import Cutter
 from tenferro_jax._plan.permute import permute_step
 from tenferro_jax._plan.problem import Permutation, axes_of
 from tenferro_jax._plan.steps import Plan
+from tenferro_jax._plan.streamed_search import CREWS, streamings, suits_streaming
+from tenferro_jax._plan.streaming import Streaming
+from tenferro_jax._plan.workers import Engine, Words, divide
 from tenferro_jax._runtime.device import current_target
 from tests.backends import execute
 from tests.problems import EXTENTS, Case, cases
@@ -46,6 +50,7 @@ def check_permutation(shape, order, dtype, conjugate=False):
         ((3,) * 9, (4, 8, 0, 7, 2, 6, 1, 5, 3), "complex64", True),
         ((2,) * 15, tuple(range(15))[::-1], "uint8", False),
         ((100, 100), (1, 0), "float16", False),
+        ((33, 301, 5), (2, 1, 0), "float32", False),  # runs of two axes, the second ragged
         ((), (), "complex64", True),
     ],
 )
@@ -94,6 +99,46 @@ def test_tiled_strategy(strategy, dtype):
         pytest.skip("needs sm_90")
     case = Case(*shape, (dtype,) * 3, (True, False), scaling=2 * (dtype.itemsize == 8))
     case.check(next(p for p in case.plans(target) if wanted in p.steps[0].kernel.strategy))
+
+
+needs_tensor_cores = pytest.mark.skipif(
+    not current_target().has_tensor_engine, reason="needs sm_90"
+)
+
+
+@needs_tensor_cores
+@pytest.mark.sanitize
+@pytest.mark.parametrize("holds_rhs", [False, True])
+@pytest.mark.parametrize(("crew", "dtype"), list(zip(CREWS, FLOATS, strict=True)), ids=str)
+def test_streamed_tiles_go_round_the_rings(crew, dtype, holds_rhs):
+    """Every block gets several tiles, and the last of each axis is ragged."""
+    extents = {"a": 37, "b": 131, "j": 29, "k": 23}
+    case = Case("akb,jk->bja", extents, (dtype,) * 3, (holds_rhs, True), scaling=2 * holds_rhs)
+    lengths = {37: 5, 131: 3, 29: 10, 23: 5}
+    cut = Cutter(case.problem).cut(tuple(lengths[axis.extent] for axis in case.problem.axes))
+    words = Words.of(case.problem.arithmetic)
+    division = divide(cut.sizes, Engine.TENSOR_CORE, crew.multipliers, words)
+    streaming = Streaming(cut, division, crew, holds_rhs)
+    case.check(streamed_plan(case.problem, streaming, current_target(), ("lhs", "rhs")))
+
+
+@needs_tensor_cores
+@sharded
+def test_drawn_contractions_on_any_streaming(shard):
+    target = current_target()
+    suitable = cases(most_products=1 << 22).filter(lambda x: suits_streaming(x.problem, target))
+
+    @seed(shard)
+    @settings(max_examples=6)
+    @given(suitable, st.randoms(use_true_random=False))
+    def check(case, chooser):
+        options = list(streamings(case.problem, target))
+        assume(options)
+        plan = streamed_plan(case.problem, chooser.choice(options), target, ("lhs", "rhs"))
+        assume(plan)
+        case.check(plan)
+
+    check()
 
 
 @sharded

@@ -10,7 +10,7 @@ from tenferro_jax._codegen.loops import map_launch, reduce_launch, tiled_map_lau
 from tenferro_jax._codegen.scatter import scatter_launch
 from tenferro_jax._codegen.small_steps import small_steps_launch
 from tenferro_jax._codegen.source import Launch, headers
-from tenferro_jax._codegen.tiled import permute_launch, tiled_launch
+from tenferro_jax._codegen.tiled import permute_launch, streamed_launch, tiled_launch
 from tenferro_jax._plan.direct import Direct, EmptySum
 from tenferro_jax._plan.grouped import Grouped
 from tenferro_jax._plan.map import Map, TiledMap
@@ -20,6 +20,7 @@ from tenferro_jax._plan.reduce import Reduce
 from tenferro_jax._plan.scatter import ScatterRows
 from tenferro_jax._plan.small_steps import SmallSteps
 from tenferro_jax._plan.steps import Kernel
+from tenferro_jax._plan.streamed import Streamed
 from tenferro_jax._plan.tiled import Tiled
 
 __all__ = ["Launch", "headers", "launch_of"]
@@ -31,6 +32,8 @@ def launch_of(kernel: Kernel) -> Launch:
             return permute_launch(kernel)
         case Tiled():
             return tiled_launch(kernel)
+        case Streamed():
+            return streamed_launch(kernel)
         case Direct():
             return direct_launch(kernel)
         case SmallSteps():

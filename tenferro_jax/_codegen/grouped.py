@@ -1,12 +1,10 @@
 """Launches of the kernels that read their blocks' sizes and places from tables."""
 
-import numpy as np
-
 from tenferro_jax._codegen.source import (
     Launch,
     Members,
-    arithmetic_members,
     c_type,
+    engine_members,
     kernel_source,
 )
 from tenferro_jax._plan.grouped import Grouped
@@ -36,12 +34,6 @@ def shape_members(
         "Rhs": layout(RHS),
         "kOutPitch": shape.out_pitch,
     }
-
-
-def engine_members(arithmetic: Arithmetic, tensor_cores: bool) -> Members:
-    real = np.dtype("float64") if tensor_cores else arithmetic.real_dtype
-    engine = "TensorCoreEngine" if tensor_cores else "ScalarEngine"
-    return {"Engine": engine, **arithmetic_members(arithmetic, real)}
 
 
 def grouped_launch(kernel: Grouped) -> Launch:

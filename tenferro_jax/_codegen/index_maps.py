@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from tenferro_jax._codegen.source import Members
 from tenferro_jax._plan.banks import Layout
 from tenferro_jax._plan.problem import Axis
-from tenferro_jax._plan.tiles import Counter, Tile, Walk, count_of
+from tenferro_jax._plan.tiles import Counter, Tile, count_of
+from tenferro_jax._plan.walks import RunWalk, Walk
 
 
 def index_map(counter: Counter, strides: Sequence[int], wide: bool = False) -> str:
@@ -39,26 +40,40 @@ def walk_members(
     tensor: int,
     tile: Tile,
     places: tuple[Counter, Counter],
-    walk: Walk,
+    walk: Walk | RunWalk,
     layout: Layout,
 ) -> Members:
     """`places` counts the tiles of the result and of the sum."""
     strides = [axis.strides[tensor] for axis in axes]
-    elements = walk.threads, walk.steps
+    elements = (walk.threads, walk.steps) if isinstance(walk, Walk) else (walk.runs, walk.positions)
 
     def edge(axis: int, extent: int, starts: tuple[Counter, Counter]) -> str:
         along = [int(i == axis) for i in range(len(axes))]
         return f"Edge<{extent}, {_map2(starts, along)}, {_map2(elements, along)}>"
 
-    overshot = [axis for axis, count, unit in walk.steps if count * unit > tile[axis]]
     walked = sorted({span.axis for counter in elements for span in counter})
     ragged = [axis for axis in walked if axes[axis].extent % tile[axis]]
-    return {
-        "kThreads": count_of(walk.threads),
-        "kSteps": count_of(walk.steps),
+    maps: Members = {
+        "kByRuns": isinstance(walk, RunWalk),
         "Origin": _map2(places, strides),
         "Global": _map2(elements, strides),
         "Shared": _map2(elements, layout.strides),
-        "TileEdges": f"Edges<{', '.join(edge(i, tile[i], ((), ())) for i in overshot)}>",
         "TensorEdges": f"Edges<{', '.join(edge(i, axes[i].extent, places) for i in ragged)}>",
+    }
+    if isinstance(walk, RunWalk):
+        return {
+            **maps,
+            "kRuns": count_of(walk.runs),
+            "kLength": count_of(walk.positions),
+            "kSector": walk.sector,
+            "kTeams": walk.teams,
+            "kLanes": walk.lanes,
+            "kSteps": walk.steps,
+        }
+    overshot = [axis for axis, count, unit in walk.steps if count * unit > tile[axis]]
+    return {
+        **maps,
+        "kThreads": count_of(walk.threads),
+        "kSteps": count_of(walk.steps),
+        "TileEdges": f"Edges<{', '.join(edge(i, tile[i], ((), ())) for i in overshot)}>",
     }

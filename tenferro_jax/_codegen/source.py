@@ -35,6 +35,7 @@ class Launch:
     shared_bytes: int = 0
     constants: tuple[bytes, ...] = ()
     options: tuple[str, ...] = ()  # for NVRTC
+    carve_out: int = 0  # percent of the most shared memory to set aside; 0 leaves it to the driver
 
 
 @cache
@@ -119,3 +120,9 @@ def arithmetic_members(arithmetic: Arithmetic, real: np.dtype) -> Members:
         "kConjugateRhs": arithmetic.conjugate[1],
         **epilogue_members(arithmetic),
     }
+
+
+def engine_members(arithmetic: Arithmetic, tensor_cores: bool) -> Members:
+    real = np.dtype("float64") if tensor_cores else arithmetic.real_dtype
+    engine = "TensorCoreEngine" if tensor_cores else "ScalarEngine"
+    return {"Engine": engine, **arithmetic_members(arithmetic, real)}

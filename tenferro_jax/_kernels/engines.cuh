@@ -13,6 +13,10 @@ struct ScalarEngine {
   static constexpr u32 kDepthLanes = 1;     // Lanes along the summed axes.
   static constexpr u32 kSumsPerColumn = 1;  // Adjacent result columns held for each one loaded.
 
+  // Called on the first factors, once they have been read from memory that holds `Stored`.
+  template <class Stored, class A, u32 Rows>
+  static TF_INLINE void prepare(A (&)[Rows]) {}
+
   template <class Sum, class A, class B, u32 Rows, u32 Columns>
   static TF_INLINE void multiply(Sum (&sums)[Rows][Columns][kSumsPerColumn], const A (&a)[Rows],
                                  const B (&b)[Columns]) {
@@ -31,6 +35,14 @@ struct TensorCoreEngine {
   static constexpr u32 kSideLanes = 8;
   static constexpr u32 kDepthLanes = 4;
   static constexpr u32 kSumsPerColumn = 2;
+
+  template <class Stored, class A, u32 Rows>
+  static TF_INLINE void prepare(A (&a)[Rows]) {
+    if constexpr (sizeof(Stored) == sizeof(Complex<double>)) {
+#pragma unroll
+      for (A& x : a) x = {unpaired(x.re), unpaired(x.im)};
+    }
+  }
 
   template <class Sum, class A, class B, u32 Rows, u32 Columns>
   static TF_INLINE void multiply(Sum (&sums)[Rows][Columns][kSumsPerColumn], const A (&a)[Rows],

@@ -11,6 +11,9 @@
 
 namespace tenferro {
 
+// Whether the kernel spilled at the first attempt.
+constexpr bool kShortOfRegisters = TF_OCCUPANCY_PERCENT < 100;
+
 TF_INLINE char* shared_memory() {
   extern __shared__ __align__(16) char memory[];
   return memory;
@@ -36,6 +39,28 @@ TF_INLINE void copy_async(T* shared, const T* global, bool valid) {
   {
     *shared = valid ? *global : T{};
   }
+}
+
+// Reads an element, and brings the rest of its 128 bytes into the L2 cache.
+template <class T>
+TF_INLINE T load_with_line(const T* global) {
+  unsigned words[4];
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("ld.global.nc.L2::128B.b32 %0, [%1];" : "=r"(words[0]) : "l"(global));
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile("ld.global.nc.L2::128B.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(global));
+  } else if constexpr (sizeof(T) == 16) {
+    asm volatile("ld.global.nc.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(global));
+  } else {
+    return *global;
+  }
+  T value;
+  memcpy(&value, words, sizeof value);
+  return value;
 }
 
 // Closes a group of this thread's copies.
@@ -89,6 +114,58 @@ TF_INLINE float smaller(float a, float b) {
   return a;
 }
 #endif
+
+// The same value, in registers that are not tied to those loaded with it. Otherwise the compiler
+// moves a complex operand's parts into place again for every multiplication.
+TF_INLINE double unpaired(double x) {
+  const unsigned zero = blockIdx.z;
+  return __hiloint2double(__double2hiint(x) ^ zero, __double2loint(x) ^ zero);
+}
+
+// threadIdx.x, but what is computed from it is not moved out of a loop and kept in registers.
+TF_INLINE unsigned thread_afresh() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+// Tells the compiler that the whole warp has this value, which makes its branches and loads
+// cheaper.
+TF_INLINE unsigned same_in_warp(unsigned x) { return __shfl_sync(~0u, x, 0); }
+
+// A barrier in shared memory at which some threads arrive and others wait, lap after lap.
+class Barrier {
+ public:
+  TF_INLINE void expect(unsigned threads) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(threads) : "memory");
+  }
+
+  TF_INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Returns at once; the thread arrives when the copies that it has started have.
+  TF_INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // `lap` is the current one or the one before; that before the first counts as complete.
+  TF_INLINE void wait_for(unsigned lap) {
+    unsigned complete;
+    do {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+          : "=r"(complete)
+          : "r"(address()), "r"(lap % 2)
+          : "memory");
+    } while (!complete);
+  }
+
+ private:
+  TF_INLINE unsigned address() { return __cvta_generic_to_shared(&state_); }
+
+  unsigned long long state_;
+};
 
 // A warp's C += A B on the FP64 tensor cores, with A 16x4 and B 4x8. Lane 4g + t holds
 // A[g][t], A[g+8][t] and B[t][g]; and C[g][2t], C[g][2t+1], C[g+8][2t] and C[g+8][2t+1].

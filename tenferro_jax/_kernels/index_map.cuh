@@ -23,6 +23,21 @@ struct Digit {
       (Divisor * Extent % Step == 0 || Step % (Divisor * (Extent ? Extent : 1)) == 0);
 };
 
+// An offset in shared memory, as the part that differs between threads and the part that unrolling
+// makes a constant. Were they added first, the compiler would keep each sum in a register.
+struct Split {
+  i32 varying, fixed;
+
+  TF_INLINE Split operator+(Split other) const {
+    return {varying + other.varying, fixed + other.fixed};
+  }
+
+  template <class T>
+  TF_INLINE T* in(T* copy) const {
+    return copy + varying + fixed;
+  }
+};
+
 template <class Offset, class... Digits>
 struct Map {
   template <class Index>
@@ -30,13 +45,16 @@ struct Map {
     return (Offset{0} + ... + Digits::template at<Offset>(index));
   }
 
-  // at(first + i * Step) for first < Step, as a run-time part plus a constant where possible.
   template <u32 Step>
-  static TF_INLINE Offset at_step(u32 first, u32 i) {
-    if constexpr ((Digits::template kSplitsAt<Step> && ...)) {
-      return at(first) + at(i * Step);
+  static constexpr bool kSplitsAt = (Digits::template kSplitsAt<Step> && ...);
+
+  // at(first + i * Step), for first < Step.
+  template <u32 Step>
+  static TF_INLINE Split at_step(u32 first, u32 i) {
+    if constexpr (kSplitsAt<Step>) {
+      return {i32(at(first)), i32(at(i * Step))};
     } else {
-      return at(first + i * Step);
+      return {i32(at(first + i * Step)), 0};
     }
   }
 };
@@ -46,7 +64,9 @@ template <class FirstMap, class SecondMap>
 struct Map2 {
   using First = FirstMap;
   using Second = SecondMap;
-  static TF_INLINE u32 at(u32 first, u32 second) { return First::at(first) + Second::at(second); }
+  static TF_INLINE Split at(u32 first, u32 second) {
+    return {i32(First::at(first)), i32(Second::at(second))};
+  }
 };
 
 }  // namespace tenferro

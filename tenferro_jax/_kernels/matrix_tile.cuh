@@ -51,6 +51,7 @@ class WarpProduct {
     for (u32 j = 0; j < kLaneColumns; ++j) {
       factors.rhs[j] = factor<P::kConjugateRhs>(rhs[S::Rhs::at(kColumnStep * j, first)]);
     }
+    Engine::template prepare<typename P::Lhs>(factors.lhs);
     return factors;
   }
 

@@ -12,9 +12,7 @@ TF_INLINE void permute(const typename P::Element* __restrict__ source,
   using Element = typename P::Element;
   Element* copy = reinterpret_cast<Element*>(shared_memory());
   const Place place{blockIdx.x, 0};
-  load_tile<typename P::SourceWalk>(copy, source, place);
-  commit_copies();
-  wait_for_copies<0>();
+  load_tile_now<typename P::SourceWalk>(copy, source, place);
   __syncthreads();
   store_tile<typename P::ResultWalk>(result, copy, place, [](Element& element, Element value) {
     element = conjugate_if<P::kConjugate>(value);

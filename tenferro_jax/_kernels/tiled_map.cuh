@@ -23,8 +23,8 @@ TF_INLINE void tiled_map(typename P::Buffers buffers) {
   using W = typename P::Walk;
   const Place place{blockIdx.x, 0};
   const auto exists = [&](u32 step) {
-    return threadIdx.x < W::kThreads && W::TileEdges::contain(place, step) &&
-           W::TensorEdges::contain(place, step);
+    return threadIdx.x < W::kThreads && W::TileEdges::contain(place, threadIdx.x, step) &&
+           W::TensorEdges::contain(place, threadIdx.x, step);
   };
   P::stage_in(buffers, place);
   commit_copies();

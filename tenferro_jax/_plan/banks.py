@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenferro_jax._plan.tiles import Counter, Walk, count_of
+from tenferro_jax._plan.tiles import Counter, ceil_div, count_of
+from tenferro_jax._plan.walks import RunWalk, Walk
 
 SAMPLED_THREADS = 128
 
@@ -17,6 +18,7 @@ _PADDING_COST = 1.5  # doubling a tile's size is as bad as this many more cycles
 class Access(NamedTuple):
     coordinates: np.ndarray  # (thread, axis): the element that each thread touches
     weight: float = 1  # how often the tile is gone through in this way
+    dense: Counter = ()  # axes that it needs innermost, and with no padding between them
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,11 @@ def coordinates(counter: Counter, indices: np.ndarray, rank: int) -> np.ndarray:
     return result
 
 
-def walk_access(walk: Walk, rank: int) -> Access:
+def walk_access(walk: Walk | RunWalk, rank: int) -> Access:
+    if isinstance(walk, RunWalk):
+        team, lane = np.divmod(np.arange(SAMPLED_THREADS), walk.lanes)
+        along = coordinates(walk.positions, np.minimum(lane, count_of(walk.positions) - 1), rank)
+        return Access(coordinates(walk.runs, team, rank) + along, dense=walk.positions)
     threads = np.minimum(np.arange(SAMPLED_THREADS), count_of(walk.threads) - 1)
     return Access(coordinates(walk.threads, threads, rank))
 
@@ -52,7 +58,7 @@ def _cycles(offsets: np.ndarray, banks: int) -> np.ndarray:
 def shared_layout(elements: Counter, accesses: Sequence[Access], itemsize: int) -> Layout:
     """Places one axis at a time, padding its stride to spread the lanes of every access.
 
-    `elements` lists the tile's axes in the order of the first access.
+    `elements` lists the tile's axes in the order of the first access, which alone may be dense.
     """
     banks = _BANK_BYTES // max(itemsize, 4)
     rank = accesses[0].coordinates.shape[1]
@@ -64,12 +70,14 @@ def shared_layout(elements: Counter, accesses: Sequence[Access], itemsize: int) 
     order = sorted(
         elements, key=lambda s: (not first[s.axis]) * (1 + any(moves[s.axis] for moves in others))
     )
+    dense = accesses[0].dense
+    order = [*dense, *(span for span in order if span not in dense)]
 
     total_weight = sum(access.weight for access in accesses)
     offsets = [np.zeros(lanes.shape[:2], np.int64) for lanes in phases]
     strides, size = [0] * rank, 1
-    for axis, count, _ in order:
-        options = size + np.arange(banks)
+    for position, (axis, count, _) in enumerate(order):
+        options = size + np.arange(1 if position < len(dense) else banks)
         cost = _PADDING_COST * options / size
         for access, lanes, placed in zip(accesses, phases, offsets, strict=True):
             if lanes[..., axis].any():
@@ -80,3 +88,17 @@ def shared_layout(elements: Counter, accesses: Sequence[Access], itemsize: int) 
             placed += strides[axis] * lanes[..., axis]
         size += strides[axis] * (count - 1)
     return Layout(tuple(strides), size)
+
+
+def odd_pitch(extent: int, run: int) -> int:
+    """An odd number of runs: lanes that read a run from each of some rows then share no bank."""
+    return (ceil_div(extent, run) | 1) * run
+
+
+def matrix_layout(row: Counter, rows: Counter, run: int, rank: int) -> Layout:
+    """For warps that read `run` elements from each of some rows."""
+    strides, pitch = [0] * rank, odd_pitch(count_of(row), run)
+    for counter, stride in ((row, 1), (rows, pitch)):
+        for axis, count, _ in counter:
+            strides[axis], stride = stride, stride * count
+    return Layout(tuple(strides), pitch * count_of(rows))

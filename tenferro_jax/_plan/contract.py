@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+import numpy as np
+
 from tenferro_jax._plan import gemm
 from tenferro_jax._plan.direct import EmptySum, direct_kernel, is_small
 from tenferro_jax._plan.problem import (
@@ -18,6 +20,9 @@ from tenferro_jax._plan.problem import (
     merge_axes,
 )
 from tenferro_jax._plan.steps import LAUNCH_SECONDS, Buffer, Constant, Kernel, Plan, Step
+from tenferro_jax._plan.streamed import streamed_kernel
+from tenferro_jax._plan.streamed_search import streamings, suits_streaming
+from tenferro_jax._plan.streaming import Streaming
 from tenferro_jax._plan.target import Target
 from tenferro_jax._plan.tiled import tiled_kernel
 from tenferro_jax._plan.tiled_cost import tiled_seconds
@@ -25,6 +30,8 @@ from tenferro_jax._plan.tiled_search import Tiling, tilings
 
 MATRIX_SIDE = 64  # from here on a product is likely to go to cuBLAS
 _LARGE_MATRIX_SIDE = 256  # a plain product this large is what cuBLAS is made for
+_SHORTEST_STREAMED = 40e-6  # seconds; its blocks need several tiles each
+_NEAR_ROOF = 1.12
 
 
 class Candidate(NamedTuple):
@@ -40,27 +47,33 @@ def plan_contraction(problem: Contraction, target: Target) -> Plan:
         return Plan((_empty_sum(problem),))
     if is_small(problem):
         return Plan(_final_steps(problem, direct_kernel(problem, target), ("lhs", "rhs")))
-    ranked = sorted(candidates(problem, target), key=lambda candidate: candidate.seconds)
+    found = list(candidates(problem, target))
+    if _leaves_room(problem, min(candidate.seconds for candidate in found), target):
+        found += _streamed_candidates(problem, target)
+    ranked = sorted(found, key=lambda candidate: candidate.seconds)
     return next(plan for candidate in ranked if (plan := candidate.build()))
 
 
 @lru_cache(maxsize=4096)
 def estimated_seconds(problem: Contraction, target: Target) -> float:
-    """For a contraction that is not empty."""
+    """For a contraction that is not empty. Networks ask often, so streaming is left out."""
     if is_small(problem):
         return LAUNCH_SECONDS
     return min(candidate.seconds for candidate in candidates(problem, target))
 
 
-def candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
-    """Every specialised way to run a contraction that is not empty."""
-    names = ("lhs", "rhs")
-    if problem.extents[Role.COLUMN] > problem.extents[Role.ROW] or (
-        problem.extents[Role.COLUMN] == problem.extents[Role.ROW]
-        and problem.tensor_bytes[RHS] > problem.tensor_bytes[LHS]
-    ):
-        problem, names = problem.swapped(), ("rhs", "lhs")
+def _oriented(problem: Contraction) -> tuple[Contraction, tuple[str, str]]:
+    """The kernels take the longer side as their rows. Also gives the operands' names."""
+    rows, columns = (
+        (problem.extents[role], problem.tensor_bytes[tensor])
+        for role, tensor in ((Role.ROW, LHS), (Role.COLUMN, RHS))
+    )
+    return (problem.swapped(), ("rhs", "lhs")) if columns > rows else (problem, ("lhs", "rhs"))
 
+
+def candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
+    """Every way to run a contraction that is not empty on cuBLAS or on the tiled kernel."""
+    problem, names = _oriented(problem)
     if gemm.suits_cublas(problem):
         layout = gemm.best_layout(problem, target)
         needs_temporaries = not all(layout.in_place)
@@ -75,6 +88,22 @@ def candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
         yield Candidate(seconds, partial(tiled_plan, problem, tiling, target, names))
 
 
+def _leaves_room(problem: Contraction, seconds: float, target: Target) -> bool:
+    """Whether a plan that takes so long is worth a search for a streamed one."""
+    roof = max(
+        problem.bytes / target.bandwidth,
+        problem.flops / gemm.peak_flops(problem.arithmetic, target),
+    )
+    return seconds > max(_SHORTEST_STREAMED, _NEAR_ROOF * roof)
+
+
+def _streamed_candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
+    if suits_streaming(problem, target):
+        problem, names = _oriented(problem)
+        for streaming, seconds in streamings(problem, target).items():
+            yield Candidate(seconds, partial(streamed_plan, problem, streaming, target, names))
+
+
 def _result(problem: Contraction) -> tuple[Buffer]:
     return (Buffer("result", problem.sizes[OUT], problem.arithmetic.dtypes[OUT]),)
 
@@ -86,7 +115,9 @@ def _empty_sum(problem: Contraction) -> Step:
     return Step(kernel, (beta,), _result(problem), into)
 
 
-def _final_steps(problem: Contraction, kernel: Kernel, names: Sequence[str]) -> tuple[Step, ...]:
+def _final_steps(
+    problem: Contraction, kernel: Kernel, names: Sequence[str], *scratch: Buffer
+) -> tuple[Step, ...]:
     """The steps by which a kernel of ours writes the result."""
     arithmetic = problem.arithmetic
     beta, into = ("beta", "into") if arithmetic.accumulates else (None, None)
@@ -94,7 +125,7 @@ def _final_steps(problem: Contraction, kernel: Kernel, names: Sequence[str]) -> 
     if problem.elements(OUT) < problem.sizes[OUT]:  # it writes a diagonal only
         before, into = (_empty_sum(problem),), "result"
     reads = (*names, "alpha" if arithmetic.scales else None, beta)
-    return (*before, Step(kernel, reads, _result(problem), into))
+    return (*before, Step(kernel, reads, (*_result(problem), *scratch), into))
 
 
 def tiled_plan(
@@ -143,3 +174,11 @@ def _split(problem: Contraction, parts: int) -> tuple[Contraction, Contraction]:
         ),
         Contraction(merge_axes(total_axes), (parts * size, 1, problem.sizes[OUT]), adding),
     )
+
+
+def streamed_plan(
+    problem: Contraction, streaming: Streaming, target: Target, names: Sequence[str]
+) -> Plan | None:
+    kernel = streamed_kernel(problem, streaming, target)
+    counters = Buffer("counters", streaming.gang, np.dtype("uint32"), zeroed=True)
+    return Plan(_final_steps(problem, kernel, names, counters)) if kernel else None

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tenferro_jax._plan import tiles
+from tenferro_jax._plan import tiles, walks
 from tenferro_jax._plan.banks import Layout, shared_layout, walk_access
 from tenferro_jax._plan.loop import Loop, dense_strides
 from tenferro_jax._plan.steps import Buffer, Step
 from tenferro_jax._plan.target import KIB
-from tenferro_jax._plan.tiles import Counter, Tile, Walk, round_up
+from tenferro_jax._plan.tiles import Counter, Tile, round_up
+from tenferro_jax._plan.walks import Walk
 from tenferro_jax._scalar import Leaf
 
 THREADS = 256
@@ -121,11 +122,11 @@ def _tiled_map(loop: Loop, accesses: list[Access]) -> TiledMap:
     builder.fill(nearest)
     tile = tuple(builder.tile)
 
-    own_walk = tiles.walk(tiles.within(tile, everything), TILED_THREADS)
+    own_walk = walks.walk(tiles.within(tile, everything), TILED_THREADS)
     staged, start = [], 0
     for access in accesses:
         elements = tiles.within(tile, tiles.memory_order(axes, access.column, everything))
-        walk, itemsize = tiles.walk(elements, TILED_THREADS), access.buffer.dtype.itemsize
+        walk, itemsize = walks.walk(elements, TILED_THREADS), access.buffer.dtype.itemsize
         layout = shared_layout(
             elements, [walk_access(w, len(axes)) for w in (walk, own_walk)], itemsize
         )

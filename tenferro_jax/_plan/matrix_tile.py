@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tenferro_jax._plan.banks import odd_pitch
 from tenferro_jax._plan.problem import LHS, OUT, RHS, Arithmetic
 from tenferro_jax._plan.target import Target
 
@@ -25,11 +26,6 @@ class SliceLayout(NamedTuple):
     @property
     def size(self) -> int:
         return (self.side if self.depth_is_inner else self.depth) * self.pitch
-
-
-def _pitch(extent: int, run: int) -> int:
-    """An odd number of runs: lanes that read a run from each of some rows then share no bank."""
-    return (-(-extent // run) | 1) * run
 
 
 def uses_tensor_cores(arithmetic: Arithmetic, target: Target) -> bool:
@@ -56,9 +52,9 @@ class TileShape:
     def layout(self, tensor: int, arithmetic: Arithmetic, depth_is_inner: bool) -> SliceLayout:
         side = self.rows if tensor == LHS else self.columns
         if depth_is_inner:
-            return SliceLayout(side, self.depth, True, _pitch(self.depth, 4))
+            return SliceLayout(side, self.depth, True, odd_pitch(self.depth, 4))
         run = _BANK_BYTES // arithmetic.dtypes[tensor].itemsize // 4
-        return SliceLayout(side, self.depth, False, _pitch(side, run))
+        return SliceLayout(side, self.depth, False, odd_pitch(side, run))
 
     def shared_bytes(self, arithmetic: Arithmetic, depth_is_inner: tuple[bool, bool]) -> int:
         stage = sum(

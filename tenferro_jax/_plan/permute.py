@@ -2,19 +2,20 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 
 from tenferro_jax._plan import tiles
 from tenferro_jax._plan.banks import Layout, shared_layout, walk_access
 from tenferro_jax._plan.problem import RESULT, SOURCE, Permutation
 from tenferro_jax._plan.steps import LAUNCH_SECONDS, Buffer, Plan, Step
 from tenferro_jax._plan.target import KIB, SECTOR_BYTES, Target
-from tenferro_jax._plan.tiles import Counter, Tile, Walk
+from tenferro_jax._plan.tiles import Counter, Tile, count_of
+from tenferro_jax._plan.walks import RunWalk, Walk, store_walk, walk
 
-THREADS = 512
-
-_TILE_BYTES = 32 * KIB
+_THREADS, _TILE_BYTES = 512, 32 * KIB
 _UNALIGNED_WEIGHT = 4
-_RUNNING_BLOCKS = 512
+_LEAST_ALIGNED_RUN = 2 * SECTOR_BYTES
+_RUNNING_BLOCKS = 400
 _SHARE_OF_COPY = 0.92
 
 
@@ -23,7 +24,8 @@ class Permute:
     problem: Permutation
     tile: Tile
     grid: Counter
-    walks: tuple[Walk, ...]
+    threads: int
+    walks: tuple[Walk, Walk | RunWalk]
     layout: Layout
 
     flops = 0
@@ -42,7 +44,6 @@ def permute_kernel(problem: Permutation) -> Permute:
     everything = range(len(axes))
     budget = _TILE_BYTES // max(itemsize, 4)
     source, result = (tiles.Runs(axes, t, itemsize) for t in (SOURCE, RESULT))
-    # Blocks that run at the same time extend the runs of both tensors further.
     nearest = tiles.nearest_first(axes, (SOURCE, RESULT), everything)
 
     def tile_for(result_weight: int) -> Tile:
@@ -54,14 +55,32 @@ def permute_kernel(problem: Permutation) -> Permute:
     tile = tile_for(1)
     if result.alignment(tile) % SECTOR_BYTES:  # a partly written sector costs far more than a read
         tile = tile_for(_UNALIGNED_WEIGHT)
-    grid = tiles.tiles_along(axes, tile, nearest)
-    if len(grid) > 1 and grid[0].length > _RUNNING_BLOCKS >= 16 * grid[1].length:
-        grid = (grid[1], grid[0], *grid[2:])  # or neighbours along the short axis would never meet
+    grid = _grid(problem, tile, source.measure(tile)[1])
 
     orders = [tiles.within(tile, tiles.memory_order(axes, t, everything)) for t in (SOURCE, RESULT)]
-    walks = tuple(tiles.walk(elements, THREADS) for elements in orders)
-    layout = shared_layout(orders[SOURCE], [walk_access(w, len(axes)) for w in walks], itemsize)
-    return Permute(problem, tile, grid, walks, layout)
+    # A small tile gets a small block, so that as many bytes are in flight.
+    threads = _THREADS if 2 * prod(tile) > budget else _THREADS // 2
+    walks = (
+        walk(orders[SOURCE], threads),
+        store_walk(orders[RESULT], threads, axes, RESULT, itemsize, _LEAST_ALIGNED_RUN),
+    )
+    leading = (RESULT, SOURCE) if isinstance(walks[RESULT], RunWalk) else (SOURCE, RESULT)
+    accesses = [walk_access(walks[tensor], len(axes)) for tensor in leading]
+    layout = shared_layout(orders[leading[0]], accesses, itemsize)
+    return Permute(problem, tile, grid, threads, walks, layout)
+
+
+def _grid(problem: Permutation, tile: Tile, source_axis: int | None) -> Counter:
+    """In the result's order, except that neighbours along the source's runs must run together."""
+    axes = problem.axes
+    order = tiles.memory_order(axes, RESULT, range(len(axes)))
+    if source_axis is not None:
+        place = order.index(source_axis)
+        order.remove(source_axis)
+        while count_of(tiles.tiles_along(axes, tile, order[:place])) > _RUNNING_BLOCKS:
+            place -= 1
+        order.insert(place, source_axis)
+    return tiles.tiles_along(axes, tile, order)
 
 
 def permute_seconds(tensor_bytes: int, target: Target) -> float:

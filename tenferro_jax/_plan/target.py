@@ -8,6 +8,9 @@ from dataclasses import dataclass, replace
 
 KIB = 1024
 SECTOR_BYTES = 32  # the least that memory reads or writes
+RESERVED_SHARED_BYTES = KIB  # by the driver, in each block
+
+_CARVE_OUTS = tuple(size * KIB for size in (32, 64, 100, 132, 164, 196))
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,24 @@ class Target:
         """Whether our kernels use the FP64 tensor cores, whose instruction is sm_90's."""
         return self.capability == 90
 
-    def resident_blocks(self, threads: int, shared_bytes: int, registers: int) -> int:
-        """How many such blocks a multiprocessor holds; 0 if one does not fit."""
+    @property
+    def shared_for_copies(self) -> int:
+        """Copies in flight hold lines of the L1 cache, which has what shared memory leaves."""
+        return self.shared_per_sm - (32 * KIB if self.shared_per_sm > 128 * KIB else 0)
+
+    def carve_out(self, blocks: int, shared_bytes: int) -> int:
+        """The least that a multiprocessor can set aside as shared memory for such blocks."""
+        needed = blocks * (shared_bytes + RESERVED_SHARED_BYTES)
+        return min([self.shared_per_sm, *(size for size in _CARVE_OUTS if size >= needed)])
+
+    def resident_blocks(
+        self, threads: int, shared_bytes: int, registers: int, room: int | None = None
+    ) -> int:
+        """How many such blocks a multiprocessor holds, in `room` bytes; 0 if one does not fit."""
         return min(
             16,
             self.threads_per_sm // threads,
-            self.shared_per_sm // (shared_bytes + KIB),  # the driver reserves 1 KiB a block
+            (room or self.shared_per_sm) // (shared_bytes + RESERVED_SHARED_BYTES),
             64 * KIB // (threads * -(-registers // 8) * 8),
         )
 

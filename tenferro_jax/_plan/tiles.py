@@ -1,7 +1,6 @@
-"""Choosing a tile, a box of the index space, and the order in which threads and blocks cover it."""
+"""Choosing a tile, a box of the index space, and the order in which blocks cover the tiles."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
@@ -150,25 +149,3 @@ def tiles_along(axes: Sequence[Axis], tile: Tile, order: Iterable[int]) -> Count
 def within(tile: Tile, order: Iterable[int]) -> Counter:
     """A counter over one tile's elements on these axes."""
     return tuple(Span(i, tile[i]) for i in order if tile[i] > 1)
-
-
-@dataclass(frozen=True)
-class Walk:
-    """A block's way through a tile: every thread visits one element at each step."""
-
-    threads: Counter
-    steps: Counter
-
-
-def walk(elements: Counter, threads: int) -> Walk:
-    """Gives the fastest digits to the threads, cutting the first digit that does not fit."""
-    for position, (axis, count, _) in enumerate(elements):
-        if count > threads:
-            steps = ceil_div(count, threads)
-            piece = count // steps if count % steps == 0 else threads
-            return Walk(
-                (*elements[:position], *([Span(axis, piece)] if piece > 1 else [])),
-                (Span(axis, steps, piece), *elements[position + 1 :]),
-            )
-        threads //= count
-    return Walk(elements, ())

@@ -8,6 +8,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from tenferro_jax._plan.problem import Arithmetic
 from tenferro_jax._plan.tiles import ceil_div, round_up
 
 _MOST_UNROLLED = 768  # instructions in the multiplying loop; bounds the compile time
@@ -26,7 +27,7 @@ class Engine(Enum):
 
 
 class Share(NamedTuple):
-    """Mirrors tiled.cuh: `workers` times `lanes` threads take `each` of `size`."""
+    """Mirrors tile_product.cuh: `workers` times `lanes` threads take `each` of `size`."""
 
     size: int
     workers: int
@@ -40,6 +41,10 @@ class Words(NamedTuple):
     lhs: int
     rhs: int
     real: int
+
+    @classmethod
+    def of(cls, arithmetic: Arithmetic) -> "Words":
+        return cls(*arithmetic.parts, ceil_div(arithmetic.real_dtype.itemsize, 4))
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,15 @@ class Division:
     multiplies: int
     reads: int
     writes: int  # once for the tile
+
+    @property
+    def warps(self) -> int:
+        """Those that have any work."""
+        return _warps((self.batch, self.rows, self.columns, self.depth), self.engine)
+
+
+def _warps(shares: Sequence[Share], engine: Engine) -> int:
+    return ceil_div(prod(share.workers for share in shares) * engine.lanes, 32)
 
 
 def _shares(size: int, lanes: int, counts: tuple[int, ...], multiple: int = 1) -> list[Share]:
@@ -89,11 +103,15 @@ def _registers(shares: Sequence[Share], engine: Engine, words: Words, sum_words:
         return sum_words + numbers * words.real + min(depth.each, 16) + _OTHER_REGISTERS
     # Single precision is held both as read and widened.
     fragments = numbers * (2 if words.real == 2 else 3)
+    if words.lhs == words.real == 2:  # see `unpaired` in hardware.cuh
+        fragments += 4 * rows.each
     return max(sum_words + fragments + _OTHER_REGISTERS, _LEAST_MMA_REGISTERS)
 
 
 @lru_cache(maxsize=16384)
-def divide(sizes: tuple[int, ...], engine: Engine, threads: int, words: Words) -> Division | None:
+def divide(
+    sizes: tuple[int, ...], engine: Engine, threads: int, words: Words, most_registers: int = 255
+) -> Division | None:
     """The division with the shortest critical path that fits the registers, if there is one."""
     tensor = engine is Engine.TENSOR_CORE
     if tensor:  # an instruction covers two of a thread's rows, and gives it two columns
@@ -116,14 +134,14 @@ def divide(sizes: tuple[int, ...], engine: Engine, threads: int, words: Words) -
         multiplies = depth.each * products * words.lhs * words.rhs // pair
         reads = depth.each * batch.each * (rows.each + columns.each)
         writes = products * pair * (3 if depth.workers > 1 else 1)
-        if sum_words <= most_sum_words and multiplies + reads <= _MOST_UNROLLED:
+        if sum_words > most_sum_words or multiplies + reads > _MOST_UNROLLED:
+            continue
+        if (registers := _registers(shares, engine, words, sum_words)) <= most_registers:
             cost = multiply_cost * multiplies + 4 * (reads + writes)
-            options.append((cost, shares, sum_words, (multiplies, reads, writes)))
+            options.append((cost, shares, registers, (multiplies, reads, writes)))
     if not options:
         return None
-    _, shares, sum_words, instructions = min(options, key=lambda option: option[0])
-    warps = ceil_div(prod(share.workers for share in shares) * engine.lanes, 32)
+    _, shares, registers, instructions = min(options, key=lambda option: option[0])
     batch, rows, columns, depth = shares
-    registers = _registers(shares, engine, words, sum_words)
-    totals = (warps * count for count in instructions)
+    totals = (_warps(shares, engine) * count for count in instructions)
     return Division(engine, threads, batch, rows, columns, depth, registers, *totals)

@@ -109,11 +109,12 @@ def _launch_payload(op: str, target: Target, step: Step) -> dict[str, Any]:
     return {
         "kernel": launch.name,
         "arch": target.arch,
-        "key": f"{cubin.key}:{launch.shared_bytes}",
+        "key": f"{cubin.key}:{launch.shared_bytes}:{launch.carve_out}",
         "image": cubin.image,
         "grid": integers(launch.grid),
         "block": integers((launch.threads, 1, 1)),
         "shared_bytes": np.int64(launch.shared_bytes),
+        "carve_out": np.int64(launch.carve_out),
         "sources": integers(sources),
         "positions": integers(positions),
         "constants": constants,

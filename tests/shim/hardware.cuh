@@ -20,6 +20,8 @@ void __syncthreads();
 bool __syncthreads_or(bool vote);
 void shim_copy_async(void* shared, const void* global, unsigned bytes, bool valid);
 void shim_commit_copies();
+void shim_yield();
+void shim_note_progress();
 void shim_fail(const char* why);
 void shim_wait_for_copies(unsigned pending);
 void shim_mma(double* c[4], double a0, double a1, double b);
@@ -40,6 +42,8 @@ inline void __threadfence() {}
 inline unsigned atomicAdd(unsigned* total, unsigned x) { return (*total += x) - x; }
 
 namespace tenferro {
+
+constexpr bool kShortOfRegisters = false;
 
 inline char* shared_memory() { return shim_shared_memory; }
 
@@ -62,6 +66,42 @@ template <int Pending>
 void wait_for_copies() {
   shim_wait_for_copies(Pending);
 }
+
+template <class T>
+T load_with_line(const T* global) {
+  return *global;
+}
+
+inline unsigned thread_afresh() { return threadIdx.x; }
+inline unsigned same_in_warp(unsigned x) { return x; }
+inline double unpaired(double x) { return x; }
+
+class Barrier {
+ public:
+  void expect(unsigned threads) { *this = Barrier(threads); }
+
+  void arrive() {
+    if (++arrived_ == threads_) arrived_ = 0, ++lap_;
+    shim_note_progress();
+  }
+
+  void arrive_after_copies() {
+    commit_copies();
+    wait_for_copies<0>();
+    arrive();
+  }
+
+  void wait_for(unsigned lap) {
+    while (lap_ % 2 == lap % 2) shim_yield();
+    if (lap_ != lap + 1) shim_fail("a thread waits for a lap that is not the latest");
+  }
+
+ private:
+  explicit Barrier(unsigned threads) : threads_(threads) {}
+
+  unsigned short threads_, arrived_ = 0;
+  unsigned lap_ = 0;
+};
 
 inline void mma_16x8x4(double& c0, double& c1, double& c2, double& c3, double a0, double a1,
                        double b) {

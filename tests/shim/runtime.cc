@@ -148,6 +148,10 @@ void shim_copy_async(void* shared, const void* global, unsigned bytes, bool vali
   }
 }
 
+void shim_yield() { yield(); }
+
+void shim_note_progress() { ++progress; }
+
 void shim_fail(const char* why) { failure = why; }
 
 void shim_commit_copies() { self().copy_groups.emplace_back(); }
