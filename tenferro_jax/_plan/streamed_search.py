@@ -91,7 +91,7 @@ class _Search:
         return inf
 
     def _spare_registers(self, cut: Cut, operands: int) -> int:
-        """A lone block cannot give way to gain registers. Uneven axes need offsets for each step."""
+        """A lone block cannot give way to gain registers. Uneven axes need offsets at each step."""
         roles = self._problem.roles
         inner = [span.length for span in cut.counters[LHS] if roles[span.axis] is Role.DEPTH][:-1]
         uneven = any(length.bit_count() > 1 for length in inner)

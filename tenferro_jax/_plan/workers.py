@@ -71,6 +71,7 @@ def _warps(shares: Sequence[Share], engine: Engine) -> int:
     return ceil_div(prod(share.workers for share in shares) * engine.lanes, 32)
 
 
+@lru_cache(maxsize=4096)
 def _shares(size: int, lanes: int, counts: tuple[int, ...], multiple: int = 1) -> list[Share]:
     workers = sorted({ceil_div(size, lanes * count) for count in counts})
     return [Share(size, w, lanes, round_up(ceil_div(size, w * lanes), multiple)) for w in workers]
