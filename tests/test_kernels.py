@@ -101,6 +101,14 @@ def test_tiled_strategy(strategy, dtype):
     case.check(next(p for p in case.plans(target) if wanted in p.steps[0].kernel.strategy))
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(15, 17), (11, 23)])
+def test_parts_of_a_sum_that_start_inside_sectors_are_written_whole(rows, columns):
+    extents = {"i": rows, "j": columns, "k": 67, "l": 131}
+    case = Case("kil,ljk->ij", extents, ("float32",) * 3)
+    split = (p for p in case.plans(current_target()) if "sum split" in p.steps[0].kernel.strategy)
+    case.check(next(plan for plan in split if plan.steps[0].kernel.tiling.cut.tiles == 1))
+
+
 needs_tensor_cores = pytest.mark.skipif(
     not current_target().has_tensor_engine, reason="needs sm_90"
 )

@@ -1,5 +1,7 @@
 """Plans for shapes too large to run here: they exist, fit the GPU and waste no memory."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -27,6 +29,23 @@ def test_every_contraction_has_a_plan_that_fits(case, capability):
             launch = launch_of(step.kernel)
             assert launch.shared_bytes <= target.shared_per_sm - 1024
             assert 0 < launch.grid[0] < 2**31 and 0 < launch.grid[1] < 2**16
+
+
+def test_booleans_have_plans_at_any_width():
+    for columns, depth in product((3, 25, 100), (2, 13, 100)):
+        case = Case("ik,kj->ij", {"i": 100_003, "j": columns, "k": depth}, ("bool",) * 3)
+        assert plan_contraction(case.problem, target_for(90)).steps
+
+
+def test_streaming_is_left_for_what_it_can_load_and_cublas_does_not_suit():
+    def strategy(spec, extents, dtypes):
+        (step,) = plan_contraction(Case(spec, extents, dtypes).problem, target_for(90)).steps
+        return step.kernel.strategy.split()[0]
+
+    middling = "akb,jk->bja", {"a": 1000, "b": 500, "j": 108, "k": 84}
+    assert strategy(*middling, ("float64",) * 3) == "streamed"
+    assert strategy(*middling, ("bool", "float64", "float64")) == "tiled"
+    assert strategy("ik,kj->ij", dict.fromkeys("ijk", 1024), ("float32",) * 3) == "cuBLAS"
 
 
 def test_equal_problems_share_a_kernel():

@@ -128,6 +128,7 @@ def streamed_launch(kernel: Streamed) -> Launch:
         "kHoldsRhs": holds_rhs,
         "kGang": kernel.streaming.gang,
         "kStages": rings.stages,
+        "kSharedBytes": rings.shared_bytes,
         "kOutStages": rings.out_stages,
         "kOutBytes": copies.bytes[OUT],
         **_product_members(problem, copies, division),

@@ -118,7 +118,8 @@ TF_INLINE float smaller(float a, float b) {
 // The same value, in registers that are not tied to those loaded with it. Otherwise the compiler
 // moves a complex operand's parts into place again for every multiplication.
 TF_INLINE double unpaired(double x) {
-  const unsigned zero = blockIdx.z;
+  const unsigned zero =
+      blockIdx.z;  // Our grids have two dimensions, which the compiler cannot know.
   return __hiloint2double(__double2hiint(x) ^ zero, __double2loint(x) ^ zero);
 }
 

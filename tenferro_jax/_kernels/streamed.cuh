@@ -93,7 +93,7 @@ class Stream {
   TF_INLINE explicit Stream(Memory& memory) : memory_(memory) {}
 
   TF_INLINE void load(const Lhs* lhs, const Rhs* rhs, u32* counters) const {
-    // A tile is drawn two turns ahead and dealt one ahead, so nobody waits for the counter.
+    // A tile is drawn two turns ahead and dealt one ahead, which hides the counter's latency.
     const bool deals = threadIdx.x == P::kMultipliers;
     u32 next = 0;
     const auto deal = [&](u32 count) {
@@ -182,6 +182,7 @@ TF_INLINE void streamed(const typename P::Lhs* __restrict__ lhs,
                         const typename P::Rhs* __restrict__ rhs, const typename P::Out* alpha,
                         const typename P::Out* beta, typename P::Out* __restrict__ out,
                         u32* counters) {
+  static_assert(sizeof(typename Stream<P>::Memory) <= P::kSharedBytes);
   auto& memory = *reinterpret_cast<typename Stream<P>::Memory*>(shared_memory());
   if (threadIdx.x == 0) {
     memory.slices.set_up(P::kLoaders, P::kMultipliers);

@@ -65,6 +65,8 @@ template <class W, class T, class Visit>
 TF_INLINE void walk_runs(T* tensor, Place place, u32 thread, Visit visit) {
   using Across = typename W::Global::First;
   constexpr bool kSplits = Across::template kSplitsAt<W::kTeams>;
+  // The steps cover the run wherever it starts, even if the plan expected it to be better aligned.
+  constexpr u32 kSlack = W::kSteps * W::kLanes - W::kLength;
   const u32 team = thread / W::kLanes, lane = thread % W::kLanes;
   if (team >= W::kTeams) return;
   const u64 origin = u64{W::Origin::First::at(place.tile)} + W::Origin::Second::at(place.slice) +
@@ -74,7 +76,8 @@ TF_INLINE void walk_runs(T* tensor, Place place, u32 thread, Visit visit) {
     const u32 run = round * W::kTeams + team;
     if ((round + 1) * W::kTeams > W::kRuns && run >= W::kRuns) return;
     const auto start = Across::at(kSplits ? round * W::kTeams : run);
-    const i32 lead = lane - (u32(origin) + u32(start) % W::kSector) % W::kSector;
+    const u32 into_sector = (u32(origin) + u32(start) % W::kSector) % W::kSector;
+    const i32 lead = lane - (kSlack + 1 < W::kSector ? min(into_sector, kSlack) : into_sector);
     T* const first = tensor + origin + lead + start;
     const Split offset = W::Shared::First::template at_step<W::kTeams>(team, round);
 #pragma unroll

@@ -71,7 +71,7 @@ class Product {
   TF_INLINE void stage(typename P::Out* copies) {
     using Copy = typename P::OutCopy;
     if (!works()) return;
-    const Seat seat{thread_afresh()};
+    const Seat seat{thread_afresh()};  // Or the offsets would take registers from the products.
     const Batch batch(seat.batch_worker(), 0);
     const Rows rows(seat.row_worker(), seat.side_lane());
     if constexpr (Depth::kWorkers > 1) copies += seat.depth_worker() * Copy::kSize;

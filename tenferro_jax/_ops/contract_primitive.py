@@ -3,7 +3,7 @@
 Its operands are `lhs, rhs`, optionally `alpha`, and after that optionally `beta, into`; the last
 three have the result's dtype. Labels are small integers. Any label may repeat in a tensor (a
 diagonal) or occur in one tensor only (a sum, or in the result a broadcast), so the derivative of
-a contraction is again a contraction.
+a contraction is again a contraction. A result that repeats a label takes no `beta` but 1.
 """
 
 from collections.abc import Hashable, Sequence

@@ -1,6 +1,6 @@
 """Choosing how to run a contraction."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -47,10 +47,7 @@ def plan_contraction(problem: Contraction, target: Target) -> Plan:
         return Plan((_empty_sum(problem),))
     if is_small(problem):
         return Plan(_final_steps(problem, direct_kernel(problem, target), ("lhs", "rhs")))
-    found = list(candidates(problem, target))
-    if _leaves_room(problem, min(candidate.seconds for candidate in found), target):
-        found += _streamed_candidates(problem, target)
-    ranked = sorted(found, key=lambda candidate: candidate.seconds)
+    ranked = sorted(candidates(problem, target), key=lambda candidate: candidate.seconds)
     return next(plan for candidate in ranked if (plan := candidate.build()))
 
 
@@ -59,33 +56,36 @@ def estimated_seconds(problem: Contraction, target: Target) -> float:
     """For a contraction that is not empty. Networks ask often, so streaming is left out."""
     if is_small(problem):
         return LAUNCH_SECONDS
-    return min(candidate.seconds for candidate in candidates(problem, target))
+    return min(candidate.seconds for candidate in candidates(problem, target, streams=False))
 
 
-def _oriented(problem: Contraction) -> tuple[Contraction, tuple[str, str]]:
-    """The kernels take the longer side as their rows. Also gives the operands' names."""
-    rows, columns = (
-        (problem.extents[role], problem.tensor_bytes[tensor])
-        for role, tensor in ((Role.ROW, LHS), (Role.COLUMN, RHS))
-    )
-    return (problem.swapped(), ("rhs", "lhs")) if columns > rows else (problem, ("lhs", "rhs"))
+def candidates(problem: Contraction, target: Target, streams: bool = True) -> list[Candidate]:
+    """Every specialised way to run a contraction that is not empty."""
+    names = ("lhs", "rhs")
+    if problem.extents[Role.COLUMN] > problem.extents[Role.ROW] or (
+        problem.extents[Role.COLUMN] == problem.extents[Role.ROW]
+        and problem.tensor_bytes[RHS] > problem.tensor_bytes[LHS]
+    ):
+        problem, names = problem.swapped(), ("rhs", "lhs")
 
-
-def candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
-    """Every way to run a contraction that is not empty on cuBLAS or on the tiled kernel."""
-    problem, names = _oriented(problem)
+    found = []
     if gemm.suits_cublas(problem):
         layout = gemm.best_layout(problem, target)
         needs_temporaries = not all(layout.in_place)
         if not (needs_temporaries and gemm.is_memory_bound(problem, target)):
             seconds = gemm.gemm_seconds(problem, layout, target)
-            yield Candidate(seconds, partial(gemm.gemm_plan, problem, layout, target, names))
+            found += [Candidate(seconds, partial(gemm.gemm_plan, problem, layout, target, names))]
             if not needs_temporaries and gemm.shortest_side(problem) >= _LARGE_MATRIX_SIDE:
-                return
+                return found
 
     for tiling in tilings(problem, target):
         seconds = tiled_seconds(problem, tiling, target)
-        yield Candidate(seconds, partial(tiled_plan, problem, tiling, target, names))
+        found += [Candidate(seconds, partial(tiled_plan, problem, tiling, target, names))]
+    best = min(candidate.seconds for candidate in found)
+    if streams and suits_streaming(problem, target) and _leaves_room(problem, best, target):
+        for streaming, seconds in streamings(problem, target).items():
+            found += [Candidate(seconds, partial(streamed_plan, problem, streaming, target, names))]
+    return found
 
 
 def _leaves_room(problem: Contraction, seconds: float, target: Target) -> bool:
@@ -95,13 +95,6 @@ def _leaves_room(problem: Contraction, seconds: float, target: Target) -> bool:
         problem.flops / gemm.peak_flops(problem.arithmetic, target),
     )
     return seconds > max(_SHORTEST_STREAMED, _NEAR_ROOF * roof)
-
-
-def _streamed_candidates(problem: Contraction, target: Target) -> Iterator[Candidate]:
-    if suits_streaming(problem, target):
-        problem, names = _oriented(problem)
-        for streaming, seconds in streamings(problem, target).items():
-            yield Candidate(seconds, partial(streamed_plan, problem, streaming, target, names))
 
 
 def _result(problem: Contraction) -> tuple[Buffer]:

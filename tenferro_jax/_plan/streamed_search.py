@@ -6,7 +6,7 @@ from itertools import product
 from math import inf
 
 from tenferro_jax._plan.cuts import Budget, Cut, Cutter
-from tenferro_jax._plan.problem import LHS, OUT, Contraction, Role
+from tenferro_jax._plan.problem import LHS, OUT, RHS, Contraction, Role
 from tenferro_jax._plan.streamed_cost import streamed_seconds
 from tenferro_jax._plan.streaming import Crew, Streaming
 from tenferro_jax._plan.target import KIB, Target
@@ -25,6 +25,8 @@ def suits_streaming(problem: Contraction, target: Target) -> bool:
     return (
         target.has_tensor_engine
         and problem.arithmetic.real_dtype.kind == "f"
+        # Narrower elements are not copied asynchronously, which the loaders' signal relies on.
+        and min(problem.itemsize(LHS), problem.itemsize(RHS)) >= 4
         and min(problem.extents[role] for role in (Role.ROW, Role.COLUMN, Role.DEPTH)) > 8
     )
 

@@ -41,7 +41,8 @@ class Tiling(NamedTuple):
 
 def _budgets(problem: Contraction) -> Iterator[Budget]:
     batch, m, n, k = (problem.extents[role] for role in Role)
-    lhs, rhs, out = map(problem.itemsize, (LHS, RHS, OUT))
+    # Narrower elements take whole registers, and so allow no larger tiles.
+    lhs, rhs, out = (max(4, problem.itemsize(tensor)) for tensor in (LHS, RHS, OUT))
     columns = {min(n, 32), min(n, 64), min(n, 128)}
     depths = {k} if k <= 8 else {min(k, 1 << shift) for shift in range(4, 13)}
     heights = {min(batch * m, 1 << shift) for shift in range(3, 14)}
