@@ -10,15 +10,17 @@ from tenferro_jax._plan.problem import LHS, OUT, RHS, Contraction, Role
 from tenferro_jax._plan.streamed_cost import streamed_seconds
 from tenferro_jax._plan.streaming import Crew, Streaming
 from tenferro_jax._plan.target import KIB, Target
-from tenferro_jax._plan.tiles import Tile, ceil_div, round_up
+from tenferro_jax._plan.tiles import Tile, ceil_div, count_of, round_up
 from tenferro_jax._plan.workers import Engine, Words, divide
 
 CREWS = (Crew(256, 64, 64), Crew(256, 32, 96), Crew(256, 128, 128), Crew(128, 64, 64, 2))
 _MOST_HELD_COLUMN_TILES = 12
 _LEAST_OUT_BYTES, _MOST_OUT_BYTES = 12 * KIB, 64 * KIB
 _MOST_SLICE_BYTES = 48 * KIB
-_SPARE_REGISTERS = 4
-_STARTS, _PASSES = 2, 2
+_SPARE_REGISTERS = 8
+_MOST_STEPS = 170  # of the walks, which are unrolled; bounds the compile time
+_LONGEST_SUM = 1024  # beyond it, loading and storing a tile hardly count
+_STARTS, _PASSES = 3, 2
 
 
 def suits_streaming(problem: Contraction, target: Target) -> bool:
@@ -28,6 +30,7 @@ def suits_streaming(problem: Contraction, target: Target) -> bool:
         # Narrower elements are not copied asynchronously, which the loaders' signal relies on.
         and min(problem.itemsize(LHS), problem.itemsize(RHS)) >= 4
         and min(problem.extents[role] for role in (Role.ROW, Role.COLUMN, Role.DEPTH)) > 8
+        and problem.extents[Role.DEPTH] <= _LONGEST_SUM
     )
 
 
@@ -87,6 +90,8 @@ class _Search:
             if division is None or division.depth.workers > 1:
                 continue
             streaming = Streaming(cut, division, crew, holds_rhs)
+            if sum(count_of(walk.steps) for walk in streaming.walks()) > _MOST_STEPS:
+                continue
             if (seconds := streamed_seconds(self._problem, streaming, self._target)) < inf:
                 self.found[streaming] = seconds
                 return seconds
