@@ -108,7 +108,7 @@ class Stream {
       if (deals) deal(count + 1);
       for_each_slice(count, [&](u32 slice, u32 item) {
         const Place place{tile, slice};
-        const u32 thread = mover<P::kMultipliers, P::kLoaders>();
+        const u32 thread = mover<P::kMultipliers, P::kLoaders, typename P::LhsWalk>();
         memory_.slices.wait_for_room(item);
         load_tile<typename P::LhsWalk, true>(lhs_copy(item), lhs, place, thread);
         if constexpr (!P::kHoldsRhs) load_rhs(rhs, place, item, thread);
@@ -142,7 +142,7 @@ class Stream {
   TF_INLINE void store(Out* out, Epilogue<P> epilogue) const {
     const auto store_one = [&](Out& element, Out sum) { epilogue.store(element, sum); };
     memory_.dealer.for_each_tile([&](u32 tile, u32 count) {
-      const u32 thread = mover<P::kMultipliers + P::kLoaders, P::kStorers>();
+      const u32 thread = mover<P::kMultipliers + P::kLoaders, P::kStorers, typename P::OutWalk>();
       memory_.sums.wait_for(count);
       store_tile<typename P::OutWalk>(out, out_copy(count), {tile, 0}, store_one, thread);
       memory_.sums.release(count);
@@ -150,10 +150,11 @@ class Stream {
   }
 
  private:
-  // The thread's number among the loaders or the storers.
-  template <u32 First, u32 Count>
+  // The thread's number among the loaders or the storers. A long walk's offsets would not fit its
+  // registers, and are worked out for every tile.
+  template <u32 First, u32 Count, class W>
   static TF_INLINE u32 mover() {
-    return ((kShortOfRegisters ? thread_afresh() : threadIdx.x) - First) % Count;
+    return ((kShortOfRegisters || W::kSteps > 80 ? thread_afresh() : threadIdx.x) - First) % Count;
   }
 
   template <class Visit>

@@ -102,7 +102,7 @@ class _Search:
         roles = self._problem.roles
         inner = [span.length for span in cut.counters[LHS] if roles[span.axis] is Role.DEPTH][:-1]
         uneven = any(length.bit_count() > 1 for length in inner)
-        return _SPARE_REGISTERS + uneven * operands * cut.sizes[-1] // 2
+        return _SPARE_REGISTERS + uneven * (_SPARE_REGISTERS + operands * cut.sizes[-1] // 2)
 
 
 def streamings(problem: Contraction, target: Target) -> dict[Streaming, float]:
