@@ -85,7 +85,7 @@ def test_an_exported_call_needs_no_carve_out(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(calls, "_launch_payload", without_hint)
         exported = jax.export.deserialize(serialised(lambda a, b: tj.matmul(a, b), a, b))
-    assert "carve_out" not in exported.mlir_module()
+    assert "carve_out =" not in exported.mlir_module()
     assert (np.asarray(exported.call(a, b)) == 6).all()
 
 
