@@ -50,6 +50,7 @@ class Cutter:
             tiles.memory_order(problem.axes, tensor, problem.axes_in(*roles))
             for tensor, roles in ROLES_IN.items()
         ]
+        self._groups = [_GROUP[role] for role in problem.roles]
         self._extents = [axis.extent for axis in problem.axes]
 
     def cut(self, tile: Tile) -> Cut:
@@ -75,7 +76,6 @@ class Cutter:
     def grown(self, budgets: Iterable[Budget]) -> Iterator[Tile]:
         """Distinct tiles, each filling a budget and meeting the large tensors in long runs."""
         problem, large = self._problem, large_tensors(self._problem)
-        groups = [_GROUP[role] for role in problem.roles]
         # Batch axes come last, since no data is reused along them.
         filling = [
             axis
@@ -84,12 +84,29 @@ class Cutter:
         ]
         found = set()
         for budget, wish in product(budgets, self._wishes(large)):
-            builder = tiles.TileBuilder(problem.axes, groups, budget)
+            builder = tiles.TileBuilder(problem.axes, self._groups, budget)
             builder.lengthen_runs(wish)
             builder.fill(filling)
             if (tile := tuple(builder.tile)) not in found:
                 found.add(tile)
                 yield tile
+
+    def fitted(self, budget: Budget, multiples: Budget) -> Tile:
+        """A tile with runs of just a cache line, whose sides then come close to such multiples."""
+        builder = tiles.TileBuilder(self._problem.axes, self._groups, budget)
+        builder.lengthen_runs({self._runs[t]: 128 for t in large_tensors(self._problem)})
+        tile = builder.tile
+        for axes, most, multiple in zip(self._by_role[1:], budget, multiples, strict=True):
+            size, options = prod(tile[i] for i in axes), []
+            for i in axes:
+                extent, others = self._extents[i], size // tile[i]
+                pieces = ceil_div(extent, most // others)
+                length = ceil_div(extent, pieces)
+                # Each piece also costs about a multiple's work to start.
+                padded = pieces * (tiles.round_up(others * length, multiple) + multiple)
+                options.append((padded / (others * extent), i, length))
+            _, axis, tile[axis] = min(options)
+        return tuple(tile)
 
     def open_axes(self, tile: Tile) -> list[int]:
         """Along which to vary a tile: those that it cuts, that end its runs, or are outermost."""

@@ -15,9 +15,11 @@ from tenferro_jax._plan.workers import Engine, Words, divide
 
 CREWS = (Crew(256, 64, 64), Crew(256, 32, 96), Crew(256, 128, 128), Crew(128, 64, 64, 2))
 _MOST_HELD_COLUMN_TILES = 12
-_LEAST_OUT_BYTES, _MOST_OUT_BYTES = 12 * KIB, 64 * KIB
+_LEAST_OUT_BYTES, _MOST_OUT_BYTES = 12 * KIB, 80 * KIB
 _MOST_SLICE_BYTES = 48 * KIB
-_SPARE_REGISTERS = 8
+_MOST_MULTIPLYING = 400  # instructions in a warp's slice; bounds the compile time
+_FRAGMENT = 16, 8, 4  # the rows, columns and depth of one multiplication
+_SPARE_REGISTERS, _SPARE_COMPLEX128_REGISTERS = 8, 20
 _MOST_STEPS = 170  # of the walks, which are unrolled; bounds the compile time
 _LONGEST_SUM = 1024  # beyond it, loading and storing a tile hardly count
 _STARTS, _PASSES = 3, 2
@@ -50,7 +52,7 @@ def _nearby_lengths(extent: int, length: int) -> list[int]:
     pieces = ceil_div(extent, length)
     counts = {pieces // 2, 2 * pieces // 3, 3 * pieces // 4, ceil_div(4 * pieces, 3), 2 * pieces}
     even = {ceil_div(extent, min(max(count, 1), extent)) for count in counts}
-    return sorted({min(extent, round_up(x, 4)) if x > 8 else x for x in even} - {length})
+    return sorted((even | {min(extent, round_up(x, 4)) for x in even if x > 8}) - {length})
 
 
 class _Search:
@@ -62,7 +64,9 @@ class _Search:
         self.found: dict[Streaming, float] = {}
 
     def run(self) -> None:
-        tiles = self._cutter.grown(_budgets(self._problem))
+        budgets = list(_budgets(self._problem))
+        fitted = (self._cutter.fitted(budget, _FRAGMENT) for budget in budgets)
+        tiles = dict.fromkeys((*self._cutter.grown(budgets), *fitted))
         starts = [(tile, min(CREWS, key=partial(self._seconds, tile))) for tile in tiles]
         for tile, crew in sorted(starts, key=lambda start: self._seconds(*start))[:_STARTS]:
             self._descend(tile, crew)
@@ -89,6 +93,8 @@ class _Search:
             )
             if division is None or division.depth.workers > 1:
                 continue
+            if division.multiplies + division.reads > _MOST_MULTIPLYING * division.warps:
+                continue
             streaming = Streaming(cut, division, crew, holds_rhs)
             if sum(count_of(walk.steps) for walk in streaming.walks()) > _MOST_STEPS:
                 continue
@@ -102,7 +108,10 @@ class _Search:
         roles = self._problem.roles
         inner = [span.length for span in cut.counters[LHS] if roles[span.axis] is Role.DEPTH][:-1]
         uneven = any(length.bit_count() > 1 for length in inner)
-        return _SPARE_REGISTERS + uneven * (_SPARE_REGISTERS + operands * cut.sizes[-1] // 2)
+        spare = (
+            _SPARE_COMPLEX128_REGISTERS if self._problem.itemsize(LHS) == 16 else _SPARE_REGISTERS
+        )
+        return spare + uneven * (_SPARE_REGISTERS + operands * cut.sizes[-1] // 2)
 
 
 def streamings(problem: Contraction, target: Target) -> dict[Streaming, float]:
