@@ -8,13 +8,14 @@ from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 
 from tenferro_jax._plan import gemm
-from tenferro_jax._plan.contract import candidates, plan_contraction, streamed_plan
+from tenferro_jax._plan.contract import candidates, plan_contraction, streamed_plan, tiled_plan
 from tenferro_jax._plan.cuts import Cutter
 from tenferro_jax._plan.permute import permute_step
-from tenferro_jax._plan.problem import Permutation, axes_of
+from tenferro_jax._plan.problem import Permutation, Role, axes_of
 from tenferro_jax._plan.steps import Plan
 from tenferro_jax._plan.streamed_search import CREWS, streamings, suits_streaming
 from tenferro_jax._plan.streaming import Streaming
+from tenferro_jax._plan.tiled_search import Tiling
 from tenferro_jax._plan.workers import Engine, Words, divide
 from tenferro_jax._runtime.device import current_target
 from tests.backends import execute
@@ -112,6 +113,18 @@ def test_parts_of_a_sum_that_start_inside_sectors_are_written_whole(rows, column
 needs_tensor_cores = pytest.mark.skipif(
     not current_target().has_tensor_engine, reason="needs sm_90"
 )
+
+
+@needs_tensor_cores
+def test_slices_counted_in_two_small_digits():
+    """On a GPU, NVRTC 13.0 has got the later slices' addresses wrong; see `opaque`."""
+    case = Case("blak,lkj->jba", {"a": 288, "b": 2, "j": 36, "k": 36, "l": 6}, ("float32",) * 3)
+    lengths = {(36, Role.DEPTH): 12, (288, Role.ROW): 128, (36, Role.COLUMN): 36}
+    problem = case.problem
+    axes = zip(problem.axes, problem.roles, strict=True)
+    cut = Cutter(problem).cut(tuple(lengths.get((axis.extent, role), 1) for axis, role in axes))
+    division = divide(cut.sizes, Engine.TENSOR_CORE, 128, Words.of(problem.arithmetic))
+    case.check(tiled_plan(problem, Tiling(cut, division, 3), current_target(), ("lhs", "rhs")))
 
 
 @needs_tensor_cores

@@ -47,18 +47,21 @@ def walk_members(
     strides = [axis.strides[tensor] for axis in axes]
     elements = (walk.threads, walk.steps) if isinstance(walk, Walk) else (walk.runs, walk.positions)
 
-    def edge(axis: int, extent: int, starts: tuple[Counter, Counter]) -> str:
-        along = [int(i == axis) for i in range(len(axes))]
-        return f"Edge<{extent}, {_map2(starts, along)}, {_map2(elements, along)}>"
+    def along(axis: int, counters: tuple[Counter, Counter]) -> str:
+        return _map2(counters, [int(i == axis) for i in range(len(axes))])
 
     walked = sorted({span.axis for counter in elements for span in counter})
-    ragged = [axis for axis in walked if axes[axis].extent % tile[axis]]
+    ragged = (
+        f"TensorEdge<{axes[i].extent}, {along(i, places)}, {along(i, elements)}>"
+        for i in walked
+        if axes[i].extent % tile[i]
+    )
     maps: Members = {
         "kByRuns": isinstance(walk, RunWalk),
         "Origin": _map2(places, strides),
         "Global": _map2(elements, strides),
         "Shared": _map2(elements, layout.strides),
-        "TensorEdges": f"Edges<{', '.join(edge(i, axes[i].extent, places) for i in ragged)}>",
+        "TensorEdges": f"Edges<{', '.join(ragged)}>",
     }
     if isinstance(walk, RunWalk):
         return {
@@ -70,10 +73,14 @@ def walk_members(
             "kLanes": walk.lanes,
             "kSteps": walk.steps,
         }
-    overshot = [axis for axis, count, unit in walk.steps if count * unit > tile[axis]]
+    overshot = (
+        f"TileEdge<{tile[axis]}, {unit}, {along(axis, elements)}>"
+        for axis, count, unit in walk.steps
+        if count * unit > tile[axis]
+    )
     return {
         **maps,
         "kThreads": count_of(walk.threads),
         "kSteps": count_of(walk.steps),
-        "TileEdges": f"Edges<{', '.join(edge(i, tile[i], ((), ())) for i in overshot)}>",
+        "TileEdges": f"Edges<{', '.join(overshot)}>",
     }

@@ -123,6 +123,13 @@ TF_INLINE double unpaired(double x) {
   return __hiloint2double(__double2hiint(x) ^ zero, __double2loint(x) ^ zero);
 }
 
+// Hides a loop's counter from the optimiser. Knowing it to be small, NVRTC 13.0 takes its digits in
+// 8 bits, and then moves a constant out of that arithmetic although it wraps round.
+TF_INLINE unsigned opaque(unsigned counter) {
+  asm("" : "+r"(counter));
+  return counter;
+}
+
 // threadIdx.x, but what is computed from it is not moved out of a loop and kept in registers.
 TF_INLINE unsigned thread_afresh() {
   unsigned thread;

@@ -161,7 +161,7 @@ class Stream {
   static TF_INLINE void for_each_slice(u32 earlier_tiles, Visit visit) {
 #pragma unroll 1
     for (u32 slice = 0; slice < P::kSlices; ++slice) {
-      visit(slice, earlier_tiles * P::kSlices + slice);
+      visit(P::kSlices > 1 ? opaque(slice) : 0, earlier_tiles * P::kSlices + slice);
     }
   }
 

@@ -20,12 +20,27 @@ struct Place {
 
 // One axis: tiles begin at Start(tile, slice), elements lie at Coordinate(first, second) in them.
 template <u64 Extent, class Start, class Coordinate>
-struct Edge {
+struct TensorEdge {
   static TF_INLINE bool contains(Place place, u32 first, u32 second) {
-    const u64 left = Extent - Start::First::at(place.tile) - Start::Second::at(place.slice);
-    constexpr u32 kFar = 1u << 30;
+    const auto start = Start::First::at(place.tile) + Start::Second::at(place.slice);
     const Split coordinate = Coordinate::at(first, second);
-    return coordinate.fixed < i32(left < kFar ? left : kFar) - coordinate.varying;
+    return coordinate.fixed < left_from(start) - coordinate.varying;
+  }
+
+ private:
+  static TF_INLINE i32 left_from(u64 start) {
+    constexpr u32 kFar = 1u << 30;
+    if constexpr (Extent <= kFar) return i32(Extent) - i32(start);
+    return Extent - start < kFar ? Extent - start : kFar;
+  }
+};
+
+// One axis of a tile, which threads cover Width at a time. Only the last step on it can overshoot.
+template <i32 Length, i32 Width, class Coordinate>
+struct TileEdge {
+  static TF_INLINE bool contains(Place, u32 thread, u32 step) {
+    const Split coordinate = Coordinate::at(thread, step);
+    return coordinate.fixed + Width <= Length || coordinate.varying < Length - coordinate.fixed;
   }
 };
 

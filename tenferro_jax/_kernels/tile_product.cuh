@@ -54,7 +54,8 @@ class Product {
   TF_INLINE void multiply(const typename P::Lhs* lhs, const typename P::Rhs* rhs) {
     if (!works()) return;
 #pragma unroll(Unrolled ? Depth::kCount : 1)
-    for (u32 k = 0; k < Depth::kCount; ++k) {
+    for (u32 step = 0; step < Depth::kCount; ++step) {
+      const u32 k = Unrolled ? step : opaque(step);
 #pragma unroll
       for (u32 b = 0; b < Batch::kCount; ++b) {
         decltype(with_precision<typename P::Real>(*lhs)) a[Rows::kCount];

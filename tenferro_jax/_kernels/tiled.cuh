@@ -32,6 +32,7 @@ TF_INLINE void tiled(const typename P::Lhs* __restrict__ lhs,
   constexpr bool kWholeLines = P::Engine::kLanes > 1 && P::kParts == 1;
   const auto fetch = [&](u32 n) {
     if (n < slices) {
+      if constexpr (P::kSlices > 1) n = opaque(n);
       const Place place{blockIdx.x, part + n * P::kParts};
       load_tile<typename P::LhsWalk, kWholeLines>(lhs_copy(n), lhs, place);
       load_tile<typename P::RhsWalk, kWholeLines>(rhs_copy(n), rhs, place);
@@ -52,7 +53,8 @@ TF_INLINE void tiled(const typename P::Lhs* __restrict__ lhs,
     } else {
       commit_copies();  // Everything is on its way; an empty group keeps the count.
     }
-    product.multiply(lhs_copy(n), rhs_copy(n));
+    const u32 current = P::kSlices > 1 ? opaque(n) : 0;
+    product.multiply(lhs_copy(current), rhs_copy(current));
   }
   __syncthreads();
 

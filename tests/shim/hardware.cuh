@@ -72,6 +72,7 @@ T load_with_line(const T* global) {
   return *global;
 }
 
+inline unsigned opaque(unsigned counter) { return counter; }
 inline unsigned thread_afresh() { return threadIdx.x; }
 inline unsigned same_in_warp(unsigned x) { return x; }
 inline double unpaired(double x) { return x; }
