@@ -118,8 +118,7 @@ TF_INLINE float smaller(float a, float b) {
 // The same value, in registers that are not tied to those loaded with it. Otherwise the compiler
 // moves a complex operand's parts into place again for every multiplication.
 TF_INLINE double unpaired(double x) {
-  const unsigned zero =
-      blockIdx.z;  // Our grids have two dimensions, which the compiler cannot know.
+  const unsigned zero = blockIdx.z;  // Our grids are flat, which the compiler cannot know.
   return __hiloint2double(__double2hiint(x) ^ zero, __double2loint(x) ^ zero);
 }
 
@@ -137,8 +136,7 @@ TF_INLINE unsigned thread_afresh() {
   return thread;
 }
 
-// Tells the compiler that the whole warp has this value, which makes its branches and loads
-// cheaper.
+// Tells the compiler that the whole warp has this value, so that branches on it are cheap.
 TF_INLINE unsigned same_in_warp(unsigned x) { return __shfl_sync(~0u, x, 0); }
 
 // A barrier in shared memory at which some threads arrive and others wait, lap after lap.
