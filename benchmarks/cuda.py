@@ -5,7 +5,7 @@ import gc
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -220,7 +220,8 @@ def main() -> None:
     with entered(cu("cuDevicePrimaryCtxRetain", cu("cuDeviceGet", s.info.ordinal))):
         rows = [*launches(), *transfers()]
         # XLA's own op comes first, and shows what JAX and the driver take once.
-        rows += [many_calls("XLA's op", xla_add), many_calls("ours", raw_add), many_kernels()]
+        rows += [replace(many_calls("XLA's op", xla_add), bar="", met=True)]
+        rows += [many_calls("ours", raw_add), many_kernels()]
     print(f"{s.info.name}, jax {jax.__version__}; transfers of {TRANSFER_BYTES // MB} MB\n")
     print(*markdown([row.cells() for row in rows]), sep="\n")
 
