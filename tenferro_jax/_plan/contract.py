@@ -90,10 +90,7 @@ def candidates(problem: Contraction, target: Target, streams: bool = True) -> li
 
 def _leaves_room(problem: Contraction, seconds: float, target: Target) -> bool:
     """Whether a plan that takes so long is worth a search for a streamed one."""
-    roof = max(
-        problem.bytes / target.bandwidth,
-        problem.flops / gemm.peak_flops(problem.arithmetic, target),
-    )
+    roof = max(gemm.roofs(problem, target))
     return seconds > max(_SHORTEST_STREAMED, _NEAR_ROOF * roof)
 
 

@@ -158,8 +158,14 @@ def peak_flops(arithmetic: Arithmetic, target: Target) -> float:
     return 2 * rate * target.multiprocessors * target.clock
 
 
+def roofs(problem: Contraction, target: Target) -> tuple[float, float]:
+    """The seconds that the memory traffic alone would take, and the arithmetic alone."""
+    return problem.bytes / target.bandwidth, problem.flops / peak_flops(problem.arithmetic, target)
+
+
 def is_memory_bound(problem: Contraction, target: Target) -> bool:
-    return problem.bytes / target.bandwidth > problem.flops / peak_flops(problem.arithmetic, target)
+    memory, arithmetic = roofs(problem, target)
+    return memory > arithmetic
 
 
 def gemm_seconds(problem: Contraction, layout: GemmLayout, target: Target) -> float:

@@ -27,7 +27,7 @@ _TILE_CYCLES = 40.2
 _MOVERS_DELAY = 0.0937  # the share of their work that holds up the multipliers
 _MEMORY_LATENCY = 174.0
 _START_CYCLES = 2950.0
-_MORE_WASTE = 0.635  # of memory traffic, since neighbouring tiles are further apart in time
+_WASTE = 0.635  # of memory traffic, relative to the tiled kernel's
 _OVERLAP = 3.26
 
 
@@ -68,7 +68,7 @@ def streamed_seconds(problem: Contraction, streaming: Streaming, target: Target)
 
     rounds = ceil_div(cut.tiles, streaming.blocks(target))
     busy = (
-        tile_cost.memory_cycles(problem, cut, target, _MORE_WASTE),
+        tile_cost.memory_cycles(problem, cut, target, _WASTE),
         *(rounds * cycles for cycles in jobs),
         *(rounds * resident * cycles for cycles in units),
     )
