@@ -62,12 +62,10 @@ def update(
 ) -> tuple[jax.Array, ...]:
     """Optimises two sites, and moves the centre from the first to the second."""
     energy, pair = lowest_state(left, mpo, right, tj.tensordot(first, second, 1))
-    bond = second.shape[0]
-    u, s, vh = jnp.linalg.svd(pair.reshape(2 * len(first), -1), full_matrices=False)
-    first, second = (
-        u[:, :bond].reshape(first.shape),
-        (s[:bond, None] * vh[:bond]).reshape(second.shape),
-    )
+    # The density matrix's eigenvectors are the pair's singular vectors, and on a GPU far cheaper.
+    density = tj.tensordot(pair, pair, ((2, 3), (2, 3))).reshape(2 * len(first), -1)
+    first = jnp.linalg.eigh(density)[1][:, -len(second) :].reshape(first.shape)
+    second = tj.tensordot(first, pair, ((0, 1), (0, 1)))
     return energy, first, second, grown(left, first, mpo)
 
 

@@ -1,7 +1,7 @@
 """The square-lattice Ising model by CTMRG, with its energy as a gradient of the free energy.
 
 Both are checked against Onsager's solution. For a GPU, close to the critical point:
---beta 0.4405 --bond 512 --steps 5000.
+--beta 0.44 --bond 512 --steps 5000.
 """
 
 import argparse
