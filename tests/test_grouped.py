@@ -292,10 +292,20 @@ def test_lists_too_long_for_one_launch(rng):
         assert_close(on_kernels(tj.grouped_matmul, lhs, rhs), each_matmul(lhs, rhs))
 
 
+@pytest.mark.parametrize(("products", "launches"), [(1359, 1), (1360, 5), (6796, 6)])
+def test_a_long_list_is_one_launch_or_enough_for_a_graph(products, launches):
+    blocks = [jax.ShapeDtypeStruct((2, 2), "float64")] * products
+    assert len(tj.explain(tj.grouped_matmul, blocks, blocks).kernels) == launches
+
+
 @pytest.mark.gpu
-def test_the_longest_list(rng):
-    lhs, rhs = matrices(rng, rng.integers(1, 5, (1400, 3)))
-    assert_close(on_kernels(tj.grouped_matmul, lhs, rhs), each_matmul(lhs, rhs))
+@pytest.mark.sanitize
+@pytest.mark.parametrize("products", [1359, 1360])
+def test_a_long_list_follows_its_buffers_from_call_to_call(rng, products):
+    sides, multiply = rng.integers(1, 5, (products, 3)), jax.jit(tj.grouped_matmul)
+    calls = [matrices(rng, sides) for _ in range(3)]
+    results = [multiply(*lists) for lists in jax.device_put(calls)]
+    assert_close(jax.device_get(results), [each_matmul(*lists) for lists in calls])
 
 
 def test_the_gradient_of_a_mapped_list(run, rng):

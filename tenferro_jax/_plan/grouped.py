@@ -21,8 +21,10 @@ from tenferro_jax._plan.tables import (
     table_constant,
 )
 from tenferro_jax._plan.target import Target
+from tenferro_jax._plan.tiles import ceil_div
 
 _MOST_BUFFERS = (LIST_LENGTHS[-1] - 2) // 3  # of each tensor, in one launch
+_FEWEST_CAPTURED = 5  # calls in a row, for XLA to make a CUDA graph of them
 
 
 class Family(NamedTuple):
@@ -105,15 +107,25 @@ def _family(arithmetic: Arithmetic, target: Target) -> Family:
 
 @lru_cache(maxsize=256)
 def plan_grouped(problem: GroupedGemm, target: Target) -> Plan:
-    written = np.flatnonzero(problem.sizes[OUT])
     steps: list[Step] = []
     constants: list[Constant] = []
-    for first in range(0, len(written), _MOST_BUFFERS):
-        step, tables = _launch(problem, target, written[first : first + _MOST_BUFFERS])
+    for positions in _by_launch(np.flatnonzero(problem.sizes[OUT])):
+        step, tables = _launch(problem, target, positions)
         steps.append(step)
         constants += tables
     results = tuple(result_name(i) for i in range(len(problem.sizes[OUT])))
     return Plan(tuple(steps), tuple(constants), results)
+
+
+def _by_launch(positions: np.ndarray) -> list[np.ndarray]:
+    """A list too long for one launch takes enough of them to be captured.
+
+    A graph is replayed as it is. Outside one, every call hands over its thousands of buffers again,
+    which takes the host longer than small products take the GPU.
+    """
+    launches = ceil_div(len(positions), _MOST_BUFFERS)
+    parts = np.array_split(positions, max(launches, _FEWEST_CAPTURED) if launches > 1 else 1)
+    return [part for part in parts if len(part)]
 
 
 def _sums(problem: GroupedGemm, jobs: Jobs, first_buffers: tuple[int, ...]) -> Sums:
