@@ -27,14 +27,14 @@ from benchmarks.timing import (
     flop_rate,
     gpu,
     jax_runner,
-    time_singly,
+    time_beyond_the_call,
     time_together,
 )
 
 OURS, LISTS, XLA, PYTORCH, CUBLAS = "Ours", "Lists", "XLA", "PyTorch", "cuBLAS"
 LISTS_FROM_PYTHON = "Lists, from Python"
 
-_LOOP_LENGTH = 256
+_LOOP_LENGTH = 64
 _SAMPLES = 4096
 
 
@@ -42,14 +42,17 @@ _SAMPLES = 4096
 class Program:
     function: Callable[..., Any]
     operands: Sequence[Any]
-    looped: bool = False  # then passing its arrays to and from Python is mostly left out
+    looped: bool = False  # then passing its arrays to and from Python is left out
     compile_seconds: float = 0
     compiling: Future[Any] = field(init=False)
 
     def start_compiling(self, pool: Executor, options: Mapping[str, Any]) -> Future[Any]:
         """Only XLA's part goes to the pool, since the rest would hold the interpreter's lock."""
         start = time.perf_counter()
-        lowered = jax.jit(self._loop if self.looped else self.function).lower(*self.operands)
+        if self.looped:
+            lowered = jax.jit(self._loops).lower(1, *self.operands)
+        else:
+            lowered = jax.jit(self.function).lower(*self.operands)
 
         def compile_() -> Any:
             compiled = lowered.compile(dict(options))
@@ -59,24 +62,36 @@ class Program:
         self.compiling = pool.submit(compile_)
         return self.compiling
 
-    def _loop(self, *operands: Any) -> Any:
+    def _loops(self, times: jax.Array, *operands: Any) -> Any:
+        """The inner loop has a static length, so that XLA does not wait for each of its steps."""
+
         def step(count: jax.Array, _: Any) -> Any:
             return self.function(*jax.lax.optimization_barrier((count, operands))[1])
 
+        def loop(_: jax.Array, results: Any) -> Any:
+            return jax.lax.fori_loop(0, _LOOP_LENGTH, step, results)
+
         results = jax.eval_shape(self.function, *operands)
         empty = jax.tree.map(lambda x: jax.lax.empty(x.shape, x.dtype), results)
-        return jax.lax.fori_loop(0, _LOOP_LENGTH, step, empty)
+        return jax.lax.fori_loop(0, times, loop, empty)
 
     def runner(self) -> Runner:
+        compiled = self.compiling.result()
+        once = partial(compiled, 1) if self.looped else compiled
+
+        def repeat_inside(times: int) -> None:
+            jax.block_until_ready(compiled(times, *self.operands))
+
         def sample(positions: np.ndarray) -> np.ndarray:
-            blocks = jax.tree.leaves(self.compiling.result()(*self.operands))
+            blocks = jax.tree.leaves(once(*self.operands))
             ends = np.cumsum([x.size for x in blocks])
             owners, values = np.searchsorted(ends, positions, "right"), []
             for i in np.unique(owners):
                 values.append(np.asarray(blocks[i]).reshape(-1)[positions[owners == i] - ends[i]])
             return np.concatenate(values)
 
-        return Runner(jax_runner(self.compiling.result(), *self.operands).repeat, sample)
+        repeat = repeat_inside if self.looped else jax_runner(compiled, *self.operands).repeat
+        return Runner(repeat, sample)
 
 
 @dataclass(eq=False)
@@ -105,7 +120,8 @@ class Case:
                 self.wrong.append(name)
         looped = {name: runners.pop(name) for name, x in self.programs.items() if x.looped}
         self.seconds = time_together(runners, loop_seconds=0.01)
-        self.seconds |= {name: total / _LOOP_LENGTH for name, total in time_singly(looped).items()}
+        loops = time_beyond_the_call(looped, loop_seconds=0.15)
+        self.seconds |= {name: total / _LOOP_LENGTH for name, total in loops.items()}
 
     def speed_up(self, name: str) -> float | None:
         peers = [self.seconds[peer] for peer in (XLA, PYTORCH) if peer in self.seconds]

@@ -15,6 +15,7 @@ import numpy as np
 import tenferro_jax as tj
 
 _LOOPS = 5
+_LENGTHS = [2**power for power in range(1, 20)]
 
 
 @dataclass(frozen=True)
@@ -42,32 +43,45 @@ def jax_runner(function: Callable[..., Any], *operands: Any) -> Runner:
     return Runner(repeat, lambda positions: np.asarray(_take(function(*operands), positions)))
 
 
+def _seconds(runner: Runner, times: int) -> float:
+    start = time.perf_counter()
+    runner.repeat(times)
+    return time.perf_counter() - start
+
+
 def time_together(runners: Mapping[str, Runner], loop_seconds: float = 0.025) -> dict[str, float]:
     """Median seconds for a run. The loops take turns, so that all see the same drift."""
-
-    def loop(runner: Runner, times: int) -> float:
-        start = time.perf_counter()
-        runner.repeat(times)
-        return time.perf_counter() - start
 
     def per_run(runner: Runner, times: int) -> float:
         runner.repeat(times)  # the clock settles to this contestant's own power draw
         # The difference leaves out the wait at the end, which is not the same for every framework.
-        return (loop(runner, 2 + times) - loop(runner, 2)) / times
+        return (_seconds(runner, 2 + times) - _seconds(runner, 2)) / times
 
     lengths = {}
     for name, runner in runners.items():
         runner.repeat(3)
-        lengths[name] = max(4, round(loop_seconds * 8 / loop(runner, 8)))
+        lengths[name] = max(4, round(loop_seconds * 8 / _seconds(runner, 8)))
     rounds = [{x: per_run(runners[x], n) for x, n in lengths.items()} for _ in range(_LOOPS)]
+    return {name: median(times[name] for times in rounds) for name in runners}
+
+
+def time_beyond_the_call(runners: Mapping[str, Runner], loop_seconds: float) -> dict[str, float]:
+    """As `time_together`, for runners that repeat inside one call, which may take far longer."""
+
+    def beyond_one(runner: Runner, times: int) -> float:
+        return _seconds(runner, 1 + times) - _seconds(runner, 1)
+
+    def length(runner: Runner) -> int:
+        return next(n for n in _LENGTHS if beyond_one(runner, n) > loop_seconds)
+
+    lengths = {name: length(runner) for name, runner in runners.items()}
+    rounds = [{x: beyond_one(runners[x], n) / n for x, n in lengths.items()} for _ in range(_LOOPS)]
     return {name: median(times[name] for times in rounds) for name in runners}
 
 
 def time_once(runner: Runner) -> float:
     """For a contestant that has run before, and is too slow to be timed in loops."""
-    start = time.perf_counter()
-    runner.repeat(1)
-    return time.perf_counter() - start
+    return _seconds(runner, 1)
 
 
 def time_singly(runners: Mapping[str, Runner]) -> dict[str, float]:
