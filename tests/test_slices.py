@@ -17,6 +17,7 @@ import tenferro_jax as tj
 from tests.backends import portably
 from tests.programs import our_primitives, output_of, primitive_counts, python_process
 from tests.reference import DTYPES, assert_close, assert_einsum, random
+from tests.test_sharding import collectives, host_mesh, placed, spec_of
 
 pytest.importorskip("cotengra")
 pytestmark = pytest.mark.filterwarnings("ignore:einsum. the .* slices")
@@ -39,9 +40,9 @@ def temporary_bytes(fn, *args):
         return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-def least_limit(spec, *operands):
+def least_limit(spec, *operands, **options):
     with pytest.raises(ValueError, match="memory_limit must be at least") as refusal:
-        jax.eval_shape(partial(tj.einsum, spec, memory_limit=0), *operands)
+        jax.eval_shape(partial(tj.einsum, spec, memory_limit=0, **options), *operands)
     return int(re.search(r"at least ([\d,]+)", str(refusal.value))[1].replace(",", ""))
 
 
@@ -82,6 +83,13 @@ def test_the_program_keeps_to_the_limit_on_a_gpu(rng):
     assert sliced.memory_analysis().temp_size_in_bytes <= limit
     assert whole.memory_analysis().temp_size_in_bytes > 2 * limit
     assert_close(sliced(*operands), whole(*operands))
+
+
+def test_operands_are_narrowed_a_slab_at_a_time(rng):
+    operands, limit = [random(rng, s) / 16 for s in [(8, 512), (512, 512), (512, 8)]], 1 << 17
+    fn = partial(tj.einsum, "ab,bc,cd", memory_limit=limit, preferred_element_type="float32")
+    assert temporary_bytes(fn, *operands) <= limit
+    assert_close(portably(fn, *operands), np.linalg.multi_dot(operands).astype("float32"), 1e-5)
 
 
 def test_a_long_axis_is_cut_into_thick_slabs():
@@ -161,6 +169,45 @@ def test_a_label_that_only_one_operand_has_is_sliced_too(rng, spec):
     mesh = jax.make_mesh((8,), ("x",), devices=jax.devices("cpu"))
     operands = [random(rng, (2,) * len(term)) for term in spec.partition("->")[0].split(",")]
     assert_einsum(np.asarray(tj.einsum(spec, *operands, mesh=mesh)), spec, *operands)
+
+
+@pytest.mark.parametrize(
+    ("specs", "result_spec", "traffic"),
+    [
+        ([P(None, None, None, "y"), P(), P(), P()], P("y", None), set()),
+        ([P("x"), P("x"), P(), P()], P(None, None), {"all-reduce"}),
+        ([P("x", None, None, "y"), P(), P(), P()], P("y", None), {"all-reduce"}),
+    ],
+)
+def test_sharded_operands_are_sliced_where_they_lie(rng, specs, result_spec, traffic):
+    operands, limit = corners(rng, 16), 200_000
+    sliced = partial(tj.einsum, TETRAHEDRON, memory_limit=limit)
+    expected = portably(jax.value_and_grad(squared(partial(jnp.einsum, TETRAHEDRON))), operands)
+    with jax.set_mesh(host_mesh()):
+        operands = placed(host_mesh(), operands, specs)
+        assert primitive_counts(sliced, *operands)["scan"] == 1
+        assert spec_of(sliced(*operands)) == result_spec
+        assert collectives(sliced, *operands) == traffic
+        assert temporary_bytes(sliced, *operands) <= limit
+        assert_close(jax.jit(jax.value_and_grad(squared(sliced)))(operands), expected)
+
+
+def test_the_limit_counts_a_device_s_shards_and_what_it_gathers(rng):
+    spec, gate, state = "Bb,abc->aBc", random(rng, (4, 4)), random(rng, (64, 4, 64))
+    with jax.set_mesh(host_mesh()):
+        sharded = jax.device_put(state, P(("x", "y")))
+        fits = partial(tj.einsum, spec, memory_limit=0.75 * state.nbytes)
+        assert not primitive_counts(fits, gate, sharded)["scan"]
+        assert_einsum(np.asarray(fits(gate, sharded)), spec, gate, state)
+        whole, gathered = (least_limit(spec, gate, x, mesh=host_mesh()) for x in (state, sharded))
+        assert gathered == whole + state.nbytes
+
+
+def test_a_scalar_result_under_an_explicit_mesh(rng):
+    x = random(rng, (6, 8, 6))
+    with jax.set_mesh(host_mesh()):
+        total = partial(tj.einsum, "aba->", memory_limit=least_limit("aba->", x))
+        assert_close(total(jax.device_put(x, P())), np.einsum("aba->", x))
 
 
 def test_slices_inside_shard_map(rng):

@@ -9,14 +9,11 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from tenferro_jax._ops.arguments import as_array, as_dtype, check_dtype, promote, real_dtype
-from tenferro_jax._ops.memory_limit import cut
-from tenferro_jax._ops.network import contract_network
-from tenferro_jax._ops.pair_by_pair import contract_pair_by_pair
+from tenferro_jax._ops.distribute import Work, contract_within
 from tenferro_jax._ops.pairwise import weak_if_promoted_so
 from tenferro_jax._ops.paths import find_path
 from tenferro_jax._ops.precision import allows_tf32
-from tenferro_jax._ops.sharding import any_sharded
-from tenferro_jax._ops.slice_loop import contract_in_slices, device_count
+from tenferro_jax._ops.slice_loop import Numerics
 from tenferro_jax._ops.subscripts import parse_interleaved, parse_string, resolve
 
 
@@ -60,31 +57,25 @@ def einsum(
     names = [f"operand {position}" for position in range(len(operands))]
     named = {name: as_array(op, name, x) for name, x in zip(names, operands, strict=True)}
     dtype, arrays = promote(op, named)
+    dtypes = tuple(array.dtype for array in arrays)
     if preferred_element_type is not None:
-        dtype, arrays = _preferred(op, preferred_element_type, dtype, arrays)
+        dtype, dtypes = _preferred(op, preferred_element_type, dtype, dtypes)
     equation = resolve(op, terms, output, {name: array.shape for name, array in named.items()})
-    path, allow_tf32 = find_path(equation, optimize), allows_tf32(op, precision)
-
-    slices = cut(equation, path, optimize, dtype.itemsize, memory_limit, device_count(mesh))
-    if slices.count > 1:
-        result = contract_in_slices(arrays, slices, dtype, allow_tf32, mesh)
-    else:
-        contract = contract_pair_by_pair if any_sharded(arrays) else contract_network
-        result = contract(arrays, equation, path, dtype, allow_tf32)
+    numerics = Numerics(dtypes, dtype, allows_tf32(op, precision))
+    work = Work(equation, find_path(equation, optimize), optimize, numerics)
+    result = contract_within(arrays, work, memory_limit, mesh)
     if preferred_element_type is None:
         result = weak_if_promoted_so(result, named.values())
     return result if out_sharding is None else jax.reshard(result, out_sharding)
 
 
 def _preferred(
-    op: str, preferred: DTypeLike, promoted: np.dtype, arrays: list[jax.Array]
-) -> tuple[np.dtype, list[jax.Array]]:
-    """The kernels widen an operand as they read it; narrowing takes a copy."""
+    op: str, preferred: DTypeLike, promoted: np.dtype, dtypes: tuple[np.dtype, ...]
+) -> tuple[np.dtype, tuple[np.dtype, ...]]:
+    """The result's dtype and the operands'. The kernels widen as they read; narrowing is a copy."""
     dtype = as_dtype(op, "preferred_element_type", preferred)
     check_dtype(op, "preferred_element_type", dtype, "c" if promoted.kind == "c" else "bifc")
-    return dtype, [
-        x
-        if np.can_cast(x.dtype, dtype)
-        else x.astype(dtype if x.dtype.kind == "c" else real_dtype(dtype))
-        for x in arrays
-    ]
+    return dtype, tuple(
+        x if np.can_cast(x, dtype) else dtype if x.kind == "c" else real_dtype(dtype)
+        for x in dtypes
+    )

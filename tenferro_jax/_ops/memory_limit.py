@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import compress
 from math import inf, isqrt, prod
 from numbers import Real
 from typing import Any
@@ -44,6 +45,17 @@ class Slices:
         return replace(self.whole, extents=tuple(extents))
 
 
+@dataclass(frozen=True)
+class Budget:
+    """A device's memory, and what takes it up besides the steps of a slice."""
+
+    limit: float
+    itemsize: int
+    converts: bool  # the operands, or their slabs, are copied to another dtype
+    moved_bytes: int = 0  # of operands that are gathered or resharded
+    sums_devices: bool = False  # which takes a second copy of the result
+
+
 def byte_limit(op: str, name: str, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{op}: {name} must be a number of bytes, such as 2**30; got {value!r}")
@@ -52,30 +64,32 @@ def byte_limit(op: str, name: str, value: Any) -> Any:
     return value
 
 
-def cut(
-    equation: Equation, path: Path, optimize: Any, itemsize: int, limit: Any, devices: int
-) -> Slices:
+def fits(equation: Equation, path: Path, budget: Budget) -> bool:
+    if budget.limit == inf or 0 in equation.extents:
+        return True
+    return _Tree(equation, path, budget).needed_bytes() <= budget.limit
+
+
+def cut(equation: Equation, path: Path, optimize: Any, budget: Budget, devices: int = 1) -> Slices:
     """The path is reordered to suit the slices only if the user left its choice to us."""
-    limit = inf if limit is None else byte_limit("einsum", "memory_limit", limit)
-    if (limit == inf and devices == 1) or 0 in equation.extents:
+    if (budget.limit == inf and devices == 1) or 0 in equation.extents:
         return Slices(equation, (1,) * len(equation.extents), path)
     reorders = isinstance(optimize, str) or optimize is True
-    slices, overhead = _cut(equation, path, reorders, itemsize, limit, devices)
+    slices, overhead = _cut(equation, path, reorders, budget, devices)
     if overhead > _NOTABLE_OVERHEAD:
         warnings.warn(
             f"einsum: the {slices.count:,} slices that fit memory_limit take {overhead:,.0f} times "
             "the arithmetic of the whole. Raise the limit, or pass a cotengra optimizer.",
-            stacklevel=3,
+            stacklevel=5,
         )
     return slices
 
 
 @lru_cache(maxsize=256)
 def _cut(
-    equation: Equation, path: Path, reorders: bool, itemsize: int, limit: float, devices: int
+    equation: Equation, path: Path, reorders: bool, budget: Budget, devices: int
 ) -> tuple[Slices, float]:
-    tree = _Tree(equation, path, itemsize, result_copies=2 if devices > 1 else 1)
-    least = inf
+    tree, limit, least = _Tree(equation, path, budget), budget.limit, inf
     while tree.count <= _MOST_SLICES:
         needed = tree.needed_bytes()
         least = min(least, needed)
@@ -104,14 +118,14 @@ def _prime_factors(number: int) -> Iterator[int]:
 class _Tree:
     """A cotengra tree over the prime factors of the labels."""
 
-    def __init__(self, equation: Equation, path: Path, itemsize: int, result_copies: int) -> None:
+    def __init__(self, equation: Equation, path: Path, budget: Budget) -> None:
         try:
             import cotengra
         except ImportError as error:
             raise ImportError(
                 "einsum: memory_limit and mesh need cotengra. Run: pip install cotengra"
             ) from error
-        self._equation, self._itemsize, self._result_copies = equation, itemsize, result_copies
+        self._equation, self._budget = equation, budget
         # An index is a position in this list. Sets of integers have one order in every process.
         self._factors = [(x, n) for x, e in enumerate(equation.extents) for n in _prime_factors(e)]
         by_label: dict[int, list[int]] = {}
@@ -158,7 +172,7 @@ class _Tree:
         return Slices(self._equation, tuple(counts), path)
 
     def _bytes(self, elements: int) -> int:
-        return -(-elements * self._itemsize // _PADDING) * _PADDING
+        return -(-elements * self._budget.itemsize // _PADDING) * _PADDING
 
     def _operand_bytes(self, slices: Slices) -> list[int]:
         equation = slices.equation
@@ -166,10 +180,10 @@ class _Tree:
 
     def needed_bytes(self) -> int:
         """An upper estimate, for which every step permutes its three tensors into copies."""
-        slices = self.slices()
+        slices, budget = self.slices(), self._budget
         equation, sizes = slices.equation, self._operand_bytes(slices)
         was_cut = (any(slices.counts[label] > 1 for label in term) for term in equation.inputs)
-        held = sum(size for size, is_copy in zip(sizes, was_cut, strict=True) if is_copy)
+        held = sum(sizes if budget.converts else compress(sizes, was_cut))
         operands, peak = len(sizes), held + sizes[0]
         for (lhs, rhs), labels in _steps(equation, slices.path):
             sizes.append(self._bytes(prod(equation.shape(labels))))
@@ -177,7 +191,7 @@ class _Tree:
             peak = max(peak, held + sizes[lhs] + sizes[rhs] + sizes[-1])
             held -= sum(sizes[tensor] for tensor in (lhs, rhs) if tensor >= operands)
         workspace = _WORKSPACE_BYTES if peak >= _WORKSPACE_BYTES else 0
-        return self._result_copies * self.result_bytes + peak + workspace
+        return budget.moved_bytes + (1 + budget.sums_devices) * self.result_bytes + peak + workspace
 
     def shrink_the_largest_tensor(self, reorders: bool) -> None:
         tree = self._tree

@@ -29,6 +29,12 @@ def any_sharded(arrays: Sequence[Any]) -> bool:
     return any(is_sharded(jax.typeof(array)) for array in arrays)
 
 
+def _mesh_axes(aval: Any) -> list[MeshAxes]:
+    """Those that split each axis of an array."""
+    entries = [x if isinstance(x, tuple) else (x,) for x in aval.sharding.spec.partitions]
+    return [() if x == (None,) else x for x in entries] + [()] * (aval.ndim - len(entries))
+
+
 class Placement:
     """Which mesh axes split each label.
 
@@ -43,10 +49,9 @@ class Placement:
         diagonal = {x for term in (*terms, out) for x in term if list(term).count(x) > 1}
         self._axes: dict[Hashable, MeshAxes] = {}
         for aval, term in sorted(zip(avals, terms, strict=True), key=lambda pair: -pair[0].size):
-            for label, entry in zip(term, aval.sharding.spec.partitions, strict=False):
-                axes = entry if isinstance(entry, tuple) else (entry,)
+            for label, axes in zip(term, _mesh_axes(aval), strict=False):
                 is_free = all(axis not in taken for axis in axes for taken in self._axes.values())
-                if entry and is_free and label not in diagonal:
+                if axes and is_free and label not in diagonal:
                     self._axes.setdefault(label, axes)
 
     @property
@@ -58,8 +63,20 @@ class Placement:
 
     def shard_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Of the result."""
-        parts = (prod(self._mesh.shape[a] for a in self._axes.get(x, ())) for x in self._out)
-        return tuple(extent // count for extent, count in zip(shape, parts, strict=True))
+        return self.shard_extents(self._out, shape)
+
+    def shard_extents(self, labels: Term, extents: Sequence[int]) -> tuple[int, ...]:
+        parts = (prod(self._mesh.shape[a] for a in self._axes.get(x, ())) for x in labels)
+        return tuple(extent // count for extent, count in zip(extents, parts, strict=True))
+
+    @property
+    def moved_bytes(self) -> int:
+        """What a device holds of the operands that were not already placed so."""
+        return sum(
+            prod(self.shard_extents(term, x.shape)) * x.dtype.itemsize
+            for x, term in zip(self._operands, self._terms, strict=True)
+            if _mesh_axes(jax.typeof(x)) != [self._axes.get(label, ()) for label in term]
+        )
 
     def run(self, on_shards: Callable[..., jax.Array]) -> jax.Array:
         specs = tuple(map(self._spec, self._terms))

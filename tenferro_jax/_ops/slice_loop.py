@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,17 +27,23 @@ def device_count(mesh: Any) -> int:
     return 1 if mesh is None else prod(mesh.axis_sizes)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+class Numerics(NamedTuple):
+    operands: tuple[np.dtype, ...]  # what each is converted to, a slab at a time
+    result: np.dtype
+    allow_tf32: bool
+
+    def converted(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        pairs = zip(arrays, self.operands, strict=True)
+        return [x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
 def contract_in_slices(
-    arrays: list[jax.Array],
-    slices: Slices,
-    dtype: np.dtype,
-    allow_tf32: bool,
-    mesh: Mesh | AbstractMesh | None,
+    arrays: list[jax.Array], slices: Slices, numerics: Numerics, mesh: Mesh | AbstractMesh | None
 ) -> jax.Array:
     shapes = map(slices.whole.shape, slices.whole.inputs)
     arrays = [whole(array).reshape(shape) for array, shape in zip(arrays, shapes, strict=True)]
-    add_up = partial(_add_up, slices, dtype, allow_tf32)
+    add_up = partial(_add_up, slices, numerics)
     if mesh is None or mesh.empty:
         return add_up(arrays, np.int32(0), 1)
 
@@ -52,15 +58,10 @@ def contract_in_slices(
 
 
 def _add_up(
-    slices: Slices,
-    dtype: np.dtype,
-    allow_tf32: bool,
-    arrays: list[jax.Array],
-    first: Any,
-    stride: int,
+    slices: Slices, numerics: Numerics, arrays: list[jax.Array], first: Any, stride: int
 ) -> jax.Array:
     """The sum of the slices `first`, `first + stride` and so on."""
-    equation, output = slices.equation, slices.whole.output
+    equation, output, dtype = slices.equation, slices.whole.output, numerics.result
     # Varying from the start, so that a gradient is summed over devices once, not for each slice.
     zeros = jnp.zeros(slices.whole.shape(output), dtype)
     zeros, first, *arrays = varying_alike([zeros, first, *arrays])
@@ -70,7 +71,7 @@ def _add_up(
     def one_slice(arrays: list[jax.Array], number: jax.Array) -> jax.Array:
         corner = _corner(slices, number)
         slabs = [_slab(x, t, slices, corner) for x, t in zip(arrays, equation.inputs, strict=True)]
-        return _contract_without_unit_axes(slabs, slices, dtype, allow_tf32)
+        return _contract_without_unit_axes(numerics.converted(slabs), slices, numerics)
 
     def add_one(turn: jax.Array, total: jax.Array) -> jax.Array:
         wanted = first + turn * stride
@@ -78,6 +79,8 @@ def _add_up(
         part = one_slice(arrays, number)
         if slices.count % stride:  # some devices have no slice in the last turn
             part = jnp.where(wanted == number, part, jnp.zeros((), dtype))
+        if part.shape == total.shape:
+            return total + part
         corner = _corner(slices, number)
         part += _slab(total, output, slices, corner)
         return lax.dynamic_update_slice(total, part, [corner[label] for label in output])
@@ -103,7 +106,7 @@ def _slab(array: jax.Array, labels: Sequence[int], slices: Slices, corner: list[
 
 
 def _contract_without_unit_axes(
-    slabs: list[jax.Array], slices: Slices, dtype: np.dtype, allow_tf32: bool
+    slabs: list[jax.Array], slices: Slices, numerics: Numerics
 ) -> jax.Array:
     """Labels that are cut through would count towards an intermediate's limit of 64 axes."""
     equation = slices.equation
@@ -113,5 +116,5 @@ def _contract_without_unit_axes(
     )
     squeezed = replace(equation, inputs=tuple(inputs), output=output)
     slabs = [slab.reshape(equation.shape(term)) for slab, term in zip(slabs, inputs, strict=True)]
-    result = contract_network(slabs, squeezed, slices.path, dtype, allow_tf32)
+    result = contract_network(slabs, squeezed, slices.path, numerics.result, numerics.allow_tf32)
     return result.reshape(equation.shape(equation.output))

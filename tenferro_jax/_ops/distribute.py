@@ -1,0 +1,71 @@
+"""Whether a network is contracted whole, shard by shard or in slices."""
+
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh
+
+from tenferro_jax._ops.memory_limit import Budget, byte_limit, cut, fits
+from tenferro_jax._ops.network import contract_network
+from tenferro_jax._ops.pair_by_pair import contract_pair_by_pair
+from tenferro_jax._ops.pairwise import tensors_of
+from tenferro_jax._ops.paths import Path
+from tenferro_jax._ops.sharding import Placement, any_sharded, is_sharded, sum_over_devices
+from tenferro_jax._ops.slice_loop import Numerics, contract_in_slices, device_count
+from tenferro_jax._ops.subscripts import Equation
+
+
+@dataclass(frozen=True)
+class Work:
+    equation: Equation
+    path: Path
+    optimize: Any  # as the user gave it
+    numerics: Numerics
+
+
+def contract_within(
+    arrays: list[jax.Array], work: Work, limit: Any, mesh: Mesh | AbstractMesh | None
+) -> jax.Array:
+    """`limit` is in bytes for each device, and `mesh` shares the slices. Either may be None."""
+    budget = Budget(
+        inf if limit is None else byte_limit("einsum", "memory_limit", limit),
+        work.numerics.result.itemsize,
+        converts=tuple(x.dtype for x in arrays) != work.numerics.operands,
+    )
+    if device_count(mesh) > 1:
+        gathered = sum(x.size * x.dtype.itemsize for x in arrays if is_sharded(jax.typeof(x)))
+        budget = replace(budget, moved_bytes=gathered, sums_devices=True)
+    elif any_sharded(arrays) and not fits(work.equation, work.path, budget):
+        return _shard_by_shard(arrays, work, budget)
+    return _whole_or_sliced(arrays, work, budget, mesh)
+
+
+def _shard_by_shard(arrays: list[jax.Array], work: Work, budget: Budget) -> jax.Array:
+    """Each device has a network of its own shards, and slices that if it must."""
+    equation = work.equation
+    arrays = [tensor.array for tensor in tensors_of(equation, arrays)]
+    placement = Placement(arrays, equation.inputs, equation.output)
+    extents = placement.shard_extents(range(len(equation.extents)), equation.extents)
+    work = replace(work, equation=replace(equation, extents=extents))
+    summed = placement.summed_axes
+    budget = replace(budget, moved_bytes=placement.moved_bytes, sums_devices=bool(summed))
+
+    def on_shards(*shards: jax.Array) -> jax.Array:
+        part = _whole_or_sliced(list(shards), work, budget, None)
+        return sum_over_devices(part, summed) if summed else part
+
+    return placement.run(on_shards)
+
+
+def _whole_or_sliced(
+    arrays: list[jax.Array], work: Work, budget: Budget, mesh: Mesh | AbstractMesh | None
+) -> jax.Array:
+    equation, path, numerics = work.equation, work.path, work.numerics
+    slices = cut(equation, path, work.optimize, budget, device_count(mesh))
+    if slices.count > 1:
+        return contract_in_slices(arrays, slices, numerics, mesh)
+    contract = contract_pair_by_pair if any_sharded(arrays) else contract_network
+    arrays = numerics.converted(arrays)
+    return contract(arrays, equation, path, numerics.result, numerics.allow_tf32)
