@@ -106,7 +106,8 @@ def test_cotengra_optimizers_and_trees(rng):
     searching = cotengra.HyperOptimizer(
         methods=["greedy"], optlib="random", max_repeats=2, parallel=False
     )
-    for optimize in (searching, cotengra.einsum_tree(RING, *RING_SHAPES)):
+    three_arguments = cotengra.AutoOptimizer(), cotengra.GreedyOptimizer()
+    for optimize in (searching, *three_arguments, cotengra.einsum_tree(RING, *RING_SHAPES)):
         assert_einsum(np.asarray(tj.einsum(RING, *operands, optimize=optimize)), RING, *operands)
 
 

@@ -1,5 +1,6 @@
 """From einsum's `optimize` argument to a checked contraction path."""
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -60,7 +61,19 @@ def _search(equation: Equation, optimizer: Callable[..., Any]) -> Path:
     sizes = {
         symbol: max(1, extent) for symbol, extent in zip(symbols, equation.extents, strict=True)
     }
-    return _checked(optimizer(inputs, output, sizes, None), count)
+    no_memory_limit = [None] * _takes_a_memory_limit(optimizer)
+    return _checked(optimizer(inputs, output, sizes, *no_memory_limit), count)
+
+
+def _takes_a_memory_limit(optimizer: Callable[..., Any]) -> bool:
+    """opt_einsum's convention has it as a fourth argument, which some of cotengra's lack."""
+    try:
+        inspect.signature(optimizer).bind(*range(4))
+    except TypeError:
+        return False
+    except ValueError:  # a native function need not declare its arguments
+        pass
+    return True
 
 
 def _checked(steps: Sequence[Sequence[int]], count: int) -> Path:
