@@ -47,8 +47,21 @@ def findings() -> Iterator[tuple[str, Finding]]:
             yield topic, Finding(str(error).partition("\n")[0] or repr(error), is_problem=True)
 
 
+def _started_devices() -> list[Any]:
+    try:
+        return jax.devices()
+    except (RuntimeError, AssertionError) as error:
+        if not (platforms := os.environ.get("JAX_PLATFORMS")):
+            raise
+        reason = str(error).partition("\n")[0] or "it finds no such device"
+        raise RuntimeError(
+            f"JAX cannot start with JAX_PLATFORMS={platforms} ({reason}). Unset it, or for a GPU "
+            f"run: {_INSTALL}"
+        ) from error
+
+
 def _devices() -> Finding:
-    kinds = Counter(device.device_kind for device in jax.devices())
+    kinds = Counter(device.device_kind for device in _started_devices())
     return Finding(", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
 
 
@@ -117,6 +130,7 @@ def _cache() -> Finding:
 
 def _self_check() -> Finding:
     """One case for each main route. Small integers make every sum exact."""
+    _started_devices()
     rng = np.random.default_rng(0)
     cases: dict[str, tuple[Any, ...]] = {
         "permutation": ("abc->cab", (30, 40, 50)),

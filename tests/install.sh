@@ -25,6 +25,7 @@ for source in "${wheel}[nvrtc]" dist/*.tar.gz "git+$url"; do
   "$python" -m venv clean
   clean/bin/python -m pip install --quiet --no-compile "$source"
   clean/bin/python -m tenferro_jax
+  (cd "$checkout" && "$scratch/clean/bin/python" -B -m tenferro_jax) # where the sources hide it
   clean/bin/python installed.py "$checkout"
   clean/bin/python contract_network.py --jnp-limit 0
 done

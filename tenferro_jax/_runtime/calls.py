@@ -15,7 +15,7 @@ from tenferro_jax._plan.steps import Plan, Step
 from tenferro_jax._plan.target import Target
 from tenferro_jax._runtime.compiler import CompileError, cubin_for
 from tenferro_jax._runtime.device import local_capability
-from tenferro_jax._runtime.extensions import register_extension
+from tenferro_jax._runtime.extensions import import_handlers, register_extension
 from tenferro_jax._runtime.libraries import load_cublas
 
 PAYLOAD_VERSION = 1
@@ -35,9 +35,7 @@ class Source(IntEnum):
 def register_targets() -> None:
     """Touches neither a backend nor the driver: JAX queues the handlers until CUDA starts."""
     if sys.platform == "linux":
-        from tenferro_jax._runtime import _ffi
-
-        register_extension(_ffi)
+        register_extension(import_handlers())
 
 
 def run_plan(

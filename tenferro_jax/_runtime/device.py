@@ -15,7 +15,7 @@ _DEFAULT_ARCH = "sm_90"
 def local_gpus() -> list[Any]:
     try:
         return jax.local_devices(backend="cuda")
-    except RuntimeError:
+    except (RuntimeError, AssertionError):  # JAX asserts if JAX_PLATFORMS leaves it no backend
         return []
 
 

@@ -1,6 +1,10 @@
 """The native modules whose handlers are built on our headers, ours included."""
 
+import sys
 import threading
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
@@ -24,6 +28,21 @@ class ResourceCacheInfo(NamedTuple):
     retained: int  # evicted or cleared, but still held by a compiled program
     max_entries: int
     max_bytes: int
+
+
+def import_handlers() -> ModuleType:
+    """Ours. In a clone the sources hide the installed package, which alone has them built."""
+    package = "tenferro_jax._runtime"
+    name = f"{package}._ffi"
+    if find_spec(name) is None:
+        folders = (Path(folder, *package.split(".")) for folder in sys.path)
+        import_module(package).__path__.extend(str(x) for x in folders if any(x.glob("_ffi.*so")))
+    if find_spec(name) is None:
+        raise ImportError(
+            f"tenferro_jax was imported from {Path(__file__).parents[1]}, but its extension "
+            "module has not been built for this Python. In the clone, run: pip install ."
+        )
+    return import_module(name)
 
 
 def register_extension(module: ModuleType) -> None:
