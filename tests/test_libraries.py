@@ -141,3 +141,11 @@ def test_symmray(mode):
     with tj.autoray_backend():
         assert_close(jax.jit(lambda *xs: product(*xs))(*blocks), expected)
         assert_reaches_us(lambda *xs: product(*xs), *blocks)
+
+
+def test_symbolic_shapes_go_to_jax_numpy():
+    autoray = pytest.importorskip("autoray")
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), "float32")
+    with tj.autoray_backend():
+        gram = jax.eval_shape(lambda x: autoray.do("matmul", autoray.do("transpose", x), x), x)
+    assert gram.shape == (4, 4)

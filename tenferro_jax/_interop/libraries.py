@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tenferro_jax._interop.graph import byte_count
 from tenferro_jax._interop.judge import MIN_BYTES
 from tenferro_jax._ops.arguments import NUMERIC_DTYPES
 from tenferro_jax._ops.contract import matmul, tensordot
@@ -21,7 +22,9 @@ def _with_fallback(ours: Callable[..., Any], keywords: set[str]) -> Callable[...
 
     def either(*args: Any, **kwargs: Any) -> Any:
         arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, jax.Array | np.ndarray)]
-        takes = kwargs.keys() <= keywords and all(x.dtype in NUMERIC_DTYPES for x in arrays)
+        takes = kwargs.keys() <= keywords and all(
+            x.dtype in NUMERIC_DTYPES and isinstance(x.size, int) for x in arrays
+        )
         return (ours if takes else getattr(jnp, ours.__name__))(*args, **kwargs)
 
     return either
@@ -30,7 +33,7 @@ def _with_fallback(ours: Callable[..., Any], keywords: set[str]) -> Callable[...
 def _transpose(a: Any, axes: Any = None) -> jax.Array:
     """A block-sparse library permutes thousands of small blocks, which XLA fuses and we cannot."""
     a = jnp.asarray(a)
-    return (transpose if 2 * a.size * a.dtype.itemsize >= MIN_BYTES else jnp.transpose)(a, axes)
+    return (transpose if 2 * byte_count(jax.typeof(a)) >= MIN_BYTES else jnp.transpose)(a, axes)
 
 
 _FUNCTIONS = {
