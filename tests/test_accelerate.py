@@ -1,5 +1,6 @@
 """`accelerate`, held against the function that it was given."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -267,6 +268,32 @@ def test_each_dot_keeps_its_result_dtype(run, rng):
     assert_all_ours(eagerly(program), *operands)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int32", "int64", "complex64"])
+def test_gates_of_a_narrower_dtype_are_fused_alike(run, rng, dtype):
+    def circuit(x, g):
+        return step(step(step(x, g), g.T), g)
+
+    def launches(gate_dtype):
+        operands = array(512, 3, 512, dtype=C), array(3, 3, dtype=gate_dtype)
+        return len(tj.explain(tj.accelerate(circuit), *operands).kernels)
+
+    assert launches(dtype) == launches(C) > 0
+    x, g = random(rng, (5, 3, 4), C), np.tri(3, dtype=dtype)
+    for fn in (step, circuit, jax.grad(loss(circuit))):
+        assert_close(run(eagerly(fn), x, g), portably(fn, x, g))
+
+
+def test_a_barrier_keeps_factors_from_overflowing_together():
+    def program(x, g):
+        for _ in range(4):
+            x = lax.optimization_barrier(jnp.einsum("Bb,abc->aBc", g, x, precision="highest"))
+        return x
+
+    operands = np.full((256, 2, 512), 2.0**-100, "float32"), np.full((2, 2), 2.0**40, "float32")
+    assert our_primitives(tj.accelerate(program), *operands)
+    assert np.all(tj.accelerate(program)(*operands) == 2.0**64)
+
+
 F32 = {"dtype": "float32"}
 DECISIONS = [
     (Verdict.COPIES, step, array(512, 4, 512), array(4, 4)),
@@ -288,6 +315,8 @@ DECISIONS = [
     (Verdict.DTYPE, step, array(512, 4, 512, dtype="bfloat16"), array(4, 4, dtype="bfloat16")),
     (Verdict.ELEMENTWISE, jnp.vdot, array(1 << 20, dtype=C), array(1 << 20, dtype=C)),
     (Verdict.ELEMENTWISE, partial(jnp.einsum, "ab,ab->ab"), array(999, 999), array(999, 999)),
+    (Verdict.DTYPE, step, array(512, 4, 512, dtype="int32"), array(4, 4, dtype="int32")),
+    (Verdict.CLOSED, lax.composite(step, "test.step"), array(512, 4, 512), array(4, 4)),
     (Verdict.FUSIBLE, lambda x: jnp.sin(x.T), array(2048, 2048)),
     (
         Verdict.ALGORITHM,
@@ -364,6 +393,25 @@ def test_it_is_the_same_function(rng):
     for name in "aab":
         ours(tree, 1, name=name)
     assert traces == ["y", "y", "a", "b"]
+
+
+@dataclass
+class Plain:
+    content: object
+
+
+def test_arrays_cannot_leave_inside_a_plain_object():
+    with pytest.raises(TypeError, match="inside an object of type Plain, which is no pytree"):
+        tj.accelerate(lambda x: [x, Plain({"deep": Plain([2 * x])})])(np.ones(3))
+    assert tj.accelerate(lambda x: (x, Plain(np.pi)))(np.ones(3))[1] == Plain(np.pi)
+
+
+def test_an_unhashable_argument_is_read_afresh_with_a_warning():
+    scale, options = tj.accelerate(lambda x, options: x * options.content), Plain(2)
+    assert scale(np.ones(()), options) == 2
+    options.content = 3
+    with pytest.warns(UserWarning, match="type Plain is unhashable"):
+        assert scale(np.ones(()), options) == 3
 
 
 def test_dicts_keep_their_order(rng):

@@ -1,5 +1,6 @@
 """`accelerate`: one line that moves a JAX function's contractions to our kernels."""
 
+import warnings
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -10,7 +11,7 @@ from tenferro_jax._interop.dicts import order_kept, order_restored
 from tenferro_jax._interop.evaluate import Rewriter
 from tenferro_jax._interop.judge import MIN_BYTES, Rules
 from tenferro_jax._ops.memory_limit import byte_limit
-from tenferro_jax._ops.pytrees import packed, unpacked
+from tenferro_jax._ops.pytrees import hides_tracer, is_hashable, packed, split_arrays, unpacked
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -40,10 +41,16 @@ def accelerate(
 
     def original(arguments: Any) -> Any:
         args, kwargs = order_restored(arguments)
-        return order_kept(fn(*args, **kwargs))
+        results = order_kept(fn(*args, **kwargs))
+        _refuse_hidden_arrays(results, arguments)
+        return results
+
+    unhashable: set[type] = set()
 
     def rewritten(arguments: Any) -> Any:
-        return packed(rewriter.call(original, unpacked(arguments)))
+        arguments = unpacked(arguments)
+        _warn_of_retracing(arguments, unhashable)
+        return packed(rewriter.call(original, arguments))
 
     rewritten.__name__ = getattr(fn, "__name__", "accelerated")
     compiled = jax.jit(rewritten, inline=True)
@@ -54,3 +61,25 @@ def accelerate(
         return order_restored(unpacked(compiled(packed(order_kept((args, kwargs))))))
 
     return accelerated
+
+
+def _refuse_hidden_arrays(results: Any, arguments: Any) -> None:
+    given = split_arrays(arguments)[1].leaves
+    for leaf in split_arrays(results)[1].leaves:
+        if hides_tracer(leaf, trusted=given):
+            raise TypeError(
+                f"accelerate: fn returned arrays inside an object of type {type(leaf).__name__}, "
+                "which is no pytree. Return the arrays, or register the class with jax.tree_util."
+            )
+
+
+def _warn_of_retracing(arguments: Any, seen: set[type]) -> None:
+    """Not the first time, since under an outer `jit` there is no second."""
+    kinds = {type(x) for x in split_arrays(arguments)[1].leaves if not is_hashable(x)}
+    for kind in kinds & seen:
+        warnings.warn(
+            f"accelerate: an argument of type {kind.__name__} is unhashable, so every call "
+            "compiles fn again. Make it hashable, as a frozen dataclass is, or close over it.",
+            stacklevel=1,
+        )
+    seen |= kinds

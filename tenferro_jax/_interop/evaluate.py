@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, primitives
 
@@ -17,12 +18,15 @@ from tenferro_jax._interop.networks import Network
 from tenferro_jax._interop.products import Product
 from tenferro_jax._interop.schedule import Schedule
 from tenferro_jax._interop.views import in_memory_order
+from tenferro_jax._ops.arguments import real_dtype
 from tenferro_jax._ops.contract_primitive import bind_contract
 from tenferro_jax._ops.network import contract_network
 from tenferro_jax._ops.pytrees import trace_arrays
 from tenferro_jax._ops.sharding import is_sharded
 from tenferro_jax._ops.transpose import transpose
 from tenferro_jax._ops.verdicts import Verdict
+
+_SMALL_FACTOR = 1 << 14  # elements
 
 
 class Rewriter:
@@ -93,6 +97,8 @@ class _Evaluation:
                 bind = partial(rule, self._rewriter, equation)
             else:
                 verdict = Verdict.SMALL
+        elif holds_work(equation, 0):
+            verdict = Verdict.CLOSED
         with _in_place_of(node, verdict):
             results = bind(*operands)
         results = results if equation.primitive.multiple_results else [results]
@@ -153,8 +159,15 @@ class _Evaluation:
                 )
             else:
                 arrays = [x.conj() if f.conj else x for x, f in zip(arrays, leaves, strict=True)]
+                arrays = [_widened_if_small(x, dtype) for x in arrays]
                 result = contract_network(arrays, equation, network.path(), dtype, allow_tf32)
             return result.reshape(self._schedule.stored_view(product.result).shape)
+
+
+def _widened_if_small(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Small steps share a launch only if their tensors have one precision."""
+    wide = dtype if array.dtype.kind == "c" else real_dtype(dtype)
+    return array.astype(wide) if array.dtype != wide and array.size <= _SMALL_FACTOR else array
 
 
 def _as_type(array: jax.Array, aval: Any) -> jax.Array:

@@ -13,6 +13,7 @@ from tenferro_jax._runtime.device import current_target
 MIN_BYTES = 1 << 20  # below this, launching a kernel takes longer than running it
 
 _FLOATS = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
+_INTEGERS = tuple(map(np.dtype, ("bool", "int32", "int64")))
 _MANY_AXES = 8  # XLA keeps up on permutations of fewer
 _SKINNY_SIDE = 16
 # The share of a product's time that XLA's copies must take. Its real TF32 products often fuse them.
@@ -67,8 +68,10 @@ def judge_product(product: Product, rules: Rules) -> Judgement:
 
 def _obstacle(product: Product, rules: Rules) -> Verdict | None:
     *operands, result = avals = product.avals
-    if any(x.dtype not in _FLOATS for x in avals) or not all(
-        np.can_cast(x.dtype, result.dtype) for x in operands
+    # Gates such as CNOT are often written with integers.
+    floats = [x.dtype for x in operands if x.dtype not in _INTEGERS]
+    if not floats or not all(
+        x in _FLOATS and np.can_cast(x, result.dtype) for x in (result.dtype, *floats)
     ):
         return Verdict.DTYPE
     if result.weak_type or has_directives(product.node.equation) or any(map(_is_unusual, avals)):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -38,11 +39,33 @@ class Skeleton:
 def _identity(leaf: Any) -> Any:
     if isinstance(leaf, float | complex):
         return repr(leaf)  # which tells the zeros apart, and makes NaN equal to itself
+    return leaf if is_hashable(leaf) else object()  # it may have changed, so it equals nothing
+
+
+def is_hashable(leaf: Any) -> bool:
     try:
         hash(leaf)
     except TypeError:
-        return object()  # it may have changed, so it equals nothing
-    return leaf
+        return False
+    return True
+
+
+def hides_tracer(leaf: Any, trusted: Iterable[Any]) -> bool:
+    """Whether an object that is no pytree has one among its attributes, however deep."""
+    pending, seen = [leaf], {id(x): x for x in trusted}
+    while pending:
+        if id(x := pending.pop()) in seen:
+            continue
+        seen[id(x)] = x
+        if isinstance(x, jax.core.Tracer):
+            return True
+        if isinstance(x, dict):
+            pending += x.values()
+        elif isinstance(x, list | tuple):
+            pending += x
+        elif not isinstance(x, type | ModuleType):
+            pending.append(object.__getstate__(x))
+    return False
 
 
 def _is_array(leaf: Any) -> bool:

@@ -26,6 +26,7 @@ class Verdict(Enum):
     DTYPE = False, "half precision, or another dtype that we do no faster"
     ALGORITHM = False, "it names a dot algorithm"
     AUTO_SHARDED = False, "automatic sharding would gather its operands"
+    CLOSED = False, "it is inside a call that accelerate does not open, such as custom_vmap"
     UNUSUAL = False, "its type is weak, symbolic or unreduced, or it runs on the host"
 
     def __init__(self, rewritten: bool, reason: str) -> None:
