@@ -320,6 +320,36 @@ def test_the_gradient_of_a_mapped_list(run, rng):
     assert_close(actual, portably(jax.grad(partial(energy, each_matmul), (0, 1)), *operands))
 
 
+def test_a_product_with_no_derivative_adds_none(run):
+    one, infinite = np.ones((1, 1)), np.full((1, 1), np.inf)
+
+    def derivatives(a):
+        gradient = jax.grad(lambda a: tj.grouped_matmul([a, a], [infinite, 2 * one])[1].sum())(a)
+        _, tangents = jax.jvp(lambda a: tj.grouped_matmul([one, a], [infinite, one]), (a,), (a,))
+        return gradient, tangents
+
+    assert_close(run(derivatives, 3 * one), (2 * one, [0 * one, 3 * one]))
+
+
+def test_alpha_scales_the_whole_sum(run):
+    jobs = [GemmJob(1, 1, 1, 0, 0, 0), GemmJob(1, 1, 1, 1, 0, 0), GemmJob(1, 1, 100, 2, 0, 2)]
+    lhs, rhs = np.concatenate([[1e300, -1e300], np.repeat([1.0, 0], 50)]), np.ones(100)
+
+    def scaled(alpha):
+        return run(partial(tj.grouped_gemm, jobs=jobs, alpha=alpha), lhs, rhs)
+
+    assert_close(scaled(1e10), np.array([0, 0, 5e11]))
+    assert_close(scaled(np.inf), np.array([np.nan, 0, np.inf]))
+
+
+@pytest.mark.parametrize("depths", [(1, 1, 13), (13, 13, 1)], ids=str)
+def test_jobs_of_unequal_depths_add_in_their_order(run, depths):
+    lhs = np.zeros((3, 13))
+    lhs[:, 0] = 1e20, -1e20, 1
+    jobs = [GemmJob(1, 1, k, 13 * i, 0, 0) for i, k in enumerate(depths)]
+    assert run(partial(tj.grouped_gemm, jobs=jobs), lhs.ravel(), np.ones(13)) == 1
+
+
 def test_a_new_structure_is_one_call_and_no_compile(rng):
     def lowered(count, longest):
         jobs, sizes = packed(rng.integers(0, longest, (count, 3)))

@@ -6,6 +6,7 @@ and where to put it.
 
 from collections.abc import Sequence
 from itertools import product
+from math import prod
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jax.interpreters import mlir
 from tenferro_jax._ops import contract_portable
 from tenferro_jax._ops.primitive import OPS, varying_alike
 from tenferro_jax._plan.grouped import GroupedGemm
+from tenferro_jax._plan.jobs import Jobs
 from tenferro_jax._plan.moves import BlockCopy
 from tenferro_jax._plan.problem import LHS, OUT, RESULT, RHS, SOURCE
 from tenferro_jax._plan.tables import expand, starts_of
@@ -51,11 +53,11 @@ def lower_with_wide_indices(primitive: Primitive) -> None:
 
 
 def grouped_products(
-    problem: GroupedGemm, lhs: Sequence[jax.Array], rhs: Sequence[jax.Array], *alpha: jax.Array
+    problem: GroupedGemm, lhs: Sequence[jax.Array], rhs: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """The results in any shape, without `beta * into`."""
+    """The results in any shape, before any scaling."""
     jobs, arithmetic = problem.jobs, problem.arithmetic
-    if _is_list_of_matrices(problem) and not alpha:
+    if _is_list_of_matrices(problem):
         return _one_by_one(problem, lhs, rhs)
     offsets = jobs.offsets + np.stack([starts_of(sizes)[jobs.buffers] for sizes in problem.sizes])
     operands = [
@@ -63,13 +65,35 @@ def grouped_products(
         for buffers, conj in zip((lhs, rhs), arithmetic.conjugate, strict=True)
     ]
     result = jnp.zeros(sum(problem.sizes[OUT]), arithmetic.dtypes[OUT])
+    is_long = _with_deepest_of_their_sums(jobs).T > _SHORT_SIDE
     for kind in product((False, True), repeat=3):
-        chosen = np.equal(jobs.sides.T > _SHORT_SIDE, kind).all(axis=1) & jobs.sides.all(axis=0)
+        chosen = np.equal(is_long, kind).all(axis=1) & jobs.sides.all(axis=0)
         if chosen.any():
             piece, table = _pieces(jobs.sides[:, chosen], offsets[:, chosen])
             table = table.astype(_index_type(problem.sizes))
-            result = _add_pieces(problem, piece, table, operands, alpha, result)
+            result = _add_pieces(problem, piece, table, operands, result)
     return _split(result, problem.sizes[OUT])
+
+
+def scaled_sums(
+    sums: jax.Array, jobs: Jobs, shape: tuple[int, ...], alpha: jax.Array, *beta_into: jax.Array
+) -> jax.Array:
+    """For a single result of `shape`, or a stack. No alpha changes what no job adds to."""
+    has_terms = jobs.sides.all(axis=0)
+    starts, sizes = jobs.offsets[OUT, has_terms], jobs.block_sizes[OUT, has_terms]
+    starts, ends = lax.optimization_barrier((starts, starts + sizes))  # or XLA would fold the mask
+    edges = jnp.zeros(prod(shape) + 1, np.int32).at[starts].add(1).at[ends].add(-1)
+    is_summed = (jnp.cumsum(edges[:-1]) > 0).reshape(shape)
+    result = jnp.where(is_summed, contract_portable.scale(alpha, sums), sums)
+    return contract_portable.accumulate(result, *beta_into) if beta_into else result
+
+
+def _with_deepest_of_their_sums(jobs: Jobs) -> np.ndarray:
+    """The sides by which jobs are classed. Those of one sum share a class, and so keep order."""
+    sides, (order, is_first) = jobs.sides.copy(), jobs.by_output()
+    deepest = np.maximum.reduceat(sides[2, order], np.flatnonzero(is_first))
+    sides[2, order] = deepest[np.cumsum(is_first) - 1]
+    return sides
 
 
 def _is_list_of_matrices(problem: GroupedGemm) -> bool:
@@ -116,7 +140,6 @@ def _add_pieces(
     piece: np.ndarray,
     table: np.ndarray,
     operands: Sequence[jax.Array],
-    alpha: Sequence[jax.Array],
     result: jax.Array,
 ) -> jax.Array:
     def step(result: jax.Array, rows: Any) -> tuple[jax.Array, None]:
@@ -137,8 +160,6 @@ def _add_pieces(
         labels, real = ((0, 1, 3), (0, 3, 2), (0, 1, 2)), problem.arithmetic.real_dtype
         sums = contract_portable.product(a, b, labels, real, allow_tf32=False)
         sums = contract_portable.cast(sums, result.dtype)
-        if alpha:
-            sums = contract_portable.scale(alpha[0], sums)
         return result.at[indices(OUT, 0, 1)].add(sums, mode="drop"), None
 
     return lax.scan(step, varying_alike([result, *operands])[0], table)[0]

@@ -15,11 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad, batching
 
-from tenferro_jax._ops import contract_portable
 from tenferro_jax._ops.arguments import real_dtype
 from tenferro_jax._ops.contract_primitive import inner, scaled
 from tenferro_jax._ops.fusion_primitive import batch_at_front
-from tenferro_jax._ops.grouped_portable import grouped_products, lower_with_wide_indices
+from tenferro_jax._ops.grouped_portable import (
+    grouped_products,
+    lower_with_wide_indices,
+    scaled_sums,
+)
 from tenferro_jax._ops.primitive import (
     Op,
     bind,
@@ -94,33 +97,43 @@ def _plan(target: Target, *operands: Any, **params: Any) -> Plan:
 
 def _portable(*operands: jax.Array, **params: Any) -> list[jax.Array]:
     lhs, rhs, scaling = _grouped(operands, params["shapes"])
-    results = grouped_products(_problem(operands, **params), lhs, rhs, *scaling[:1])
+    results = grouped_products(_problem(operands, **params), lhs, rhs)
     results = [x.reshape(shape) for x, shape in zip(results, params["shapes"], strict=True)]
-    return [contract_portable.accumulate(results[0], *scaling[1:])] if scaling[1:] else results
+    if not scaling:
+        return results
+    return [scaled_sums(results[0], params["jobs"], results[0].shape, *scaling)]
+
+
+def _narrowed(
+    positions: Sequence[int], lists: Sequence[Sequence[Any]], params: dict[str, Any]
+) -> tuple[list[list[Any]], dict[str, Any]]:
+    """Derivatives skip the products that have none: a zero times an infinity would be NaN."""
+    *lists, shapes = ([each[i] for i in positions] for each in (*lists, params["shapes"]))
+    return lists, {**params, "jobs": params["jobs"].in_buffers(positions), "shapes": shapes}
 
 
 def _jvp_rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     lhs, rhs, scaling = _grouped(primals, params["shapes"])
     lhs_dots, rhs_dots, scaling_dots = _grouped(tangents, params["shapes"])
     results = bind_grouped(lhs, rhs, *scaling, **params)
-    terms = []
-    if not all(map(is_zero, lhs_dots)):
-        dots = list(map(ad.instantiate_zeros, lhs_dots))
-        terms.append(bind_grouped(dots, rhs, *scaling[:1], **params))
-    if not all(map(is_zero, rhs_dots)):
-        dots = list(map(ad.instantiate_zeros, rhs_dots))
-        terms.append(bind_grouped(lhs, dots, *scaling[:1], **params))
+    terms: list[list[Any]] = [[] for _ in results]
+    for dots, factors in ((lhs_dots, (lhs_dots, rhs)), (rhs_dots, (lhs, rhs_dots))):
+        if moving := [i for i, dot in enumerate(dots) if not is_zero(dot)]:
+            (left, right), own = _narrowed(moving, factors, params)
+            for i, term in zip(moving, bind_grouped(left, right, *scaling[:1], **own), strict=True):
+                terms[i].append(term)
     scaling_terms = (
         lambda dot: scaled(dot, *bind_grouped(lhs, rhs, **params)),
         lambda dot: scaled(dot, scaling[2]),
         lambda dot: scaled(scaling[1], dot),
     )
-    for term, dot in zip(scaling_terms, scaling_dots, strict=False):
+    for scaling_term, dot in zip(scaling_terms, scaling_dots, strict=False):
         if not is_zero(dot):
-            terms.append([term(dot)])
-    if not terms:
-        return results, list(map(zero_tangent, results))
-    return results, [reduce(ad.add_tangents, each) for each in zip(*terms, strict=True)]
+            terms[0].append(scaling_term(dot))
+    return results, [
+        reduce(ad.add_tangents, each) if each else zero_tangent(result)
+        for each, result in zip(terms, results, strict=True)
+    ]
 
 
 def _cotangents(
@@ -145,17 +158,16 @@ def _cotangents(
 def _transpose_rule(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
     if all(map(is_zero, cotangents)):
         return [None] * len(operands)
-    cotangents = list(map(ad.instantiate_zeros, cotangents))
     lhs, rhs, scaling = _grouped(operands, params["shapes"])
     results: list[Any] = []
     for side, buffers in ((LHS, lhs), (RHS, rhs)):
-        found: Sequence[Any] = buffers
-        if any(map(ad.is_undefined_primal, buffers)):
+        found = {}
+        linear = [i for i, x in enumerate(buffers) if ad.is_undefined_primal(x)]
+        if reached := [i for i in linear if not is_zero(cotangents[i])]:
             weighted = [scaled(scaling[0], cotangents[0])] if scaling else cotangents
-            found = _cotangents(side, (lhs, rhs, weighted), params)
-        results += [
-            y if ad.is_undefined_primal(x) else None for x, y in zip(buffers, found, strict=True)
-        ]
+            bars = _cotangents(side, *_narrowed(reached, (lhs, rhs, weighted), params))
+            found = dict(zip(reached, bars, strict=True))
+        results += map(found.get, range(len(buffers)))
     scaling_rules = (
         lambda: inner(cotangents[0], *bind_grouped(lhs, rhs, **params)),
         lambda: inner(cotangents[0], scaling[2]),
@@ -187,20 +199,9 @@ def _batching_rule(
         return bind_grouped(lhs, rhs, *scaling, **params), [0] * len(shapes)
 
     # The kernel takes one alpha and one beta, so mapped ones are applied afterwards.
-    alpha, *beta = (jnp.reshape(x, (-1,) + (1,) * len(shapes[0])) for x in scaling[:2])
+    factors = [jnp.reshape(x, (-1,) + (1,) * len(shapes[0])) for x in scaling[:2]]
     (products,) = bind_grouped(lhs, rhs, **params)
-    # Not even an infinite alpha changes what no job adds to.
-    summed = _summed_elements(unmapped, shapes[0])
-    result = jnp.where(summed, contract_portable.scale(alpha, products), products)
-    return [contract_portable.accumulate(result, beta[0], scaling[2]) if beta else result], [0]
-
-
-def _summed_elements(jobs: Jobs, shape: tuple[int, ...]) -> jax.Array:
-    """Whether each element of a single result has a term."""
-    has_terms = jobs.sides.all(axis=0)
-    starts, sizes = jobs.offsets[OUT, has_terms], jobs.block_sizes[OUT, has_terms]
-    edges = jnp.zeros(prod(shape) + 1, np.int32).at[starts].add(1).at[starts + sizes].add(-1)
-    return (jnp.cumsum(edges[:-1]) > 0).reshape(shape)
+    return [scaled_sums(products, unmapped, shapes[0], *factors, *scaling[2:])], [0]
 
 
 grouped_p = define(

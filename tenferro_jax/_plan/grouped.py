@@ -151,9 +151,7 @@ def _launch(
 ) -> tuple[Step, list[Constant]]:
     """The step that writes the results at some positions in the list, and its tables."""
     arithmetic, count = problem.arithmetic, len(problem.sizes[OUT])
-    values = problem.jobs.values
-    values = values[np.isin(problem.jobs.buffers, positions) & (problem.jobs.sides[2] > 0)]
-    jobs = Jobs.of(values.T[:3], values.T[3:6], np.searchsorted(positions, values.T[6]))
+    jobs = Jobs(problem.jobs.values[problem.jobs.sides[2] > 0]).in_buffers(positions)
 
     dtype, name = arithmetic.dtypes[OUT], f"of result{positions[0]}"
     sizes = [[problem.sizes[tensor][i] for i in positions] for tensor in (LHS, RHS, OUT)]

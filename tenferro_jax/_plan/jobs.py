@@ -60,6 +60,11 @@ class Jobs(Table):
         (found,) = np.nonzero(starts[1:] < (starts + self.block_sizes[OUT, firsts])[:-1])
         return (int(firsts[found[0]]), int(firsts[found[0] + 1])) if len(found) else None
 
+    def in_buffers(self, positions: Any) -> Self:
+        """The jobs at some ascending positions of the lists, for lists of those buffers alone."""
+        values = self.values[np.isin(self.buffers, positions)].T
+        return self.of(values[:3], values[3:6], np.searchsorted(positions, values[6]))
+
     def with_offsets(self, tensor: int, offsets: np.ndarray) -> Self:
         values = self.values.copy()
         values[:, 3 + tensor] = offsets
