@@ -203,6 +203,31 @@ def test_inside_shard_map(rng):
     assert_close(jax.jit(scaled)(factors), np.multiply.outer(factors, np.einsum(spec, *dense)))
 
 
+@pytest.mark.parametrize("shapes", [[(2, 3), (1, 2)], [(2, 2), (2, 2)], [(2, 6)]], ids=str)
+def test_sharded_data_is_gathered(rng, shapes):
+    x = BlockTensor.from_blocks({(i, i): random(rng, shape) for i, shape in enumerate(shapes)})
+    dense, x = np.asarray(x.todense()), jax.device_get(x)
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:4])
+    with jax.set_mesh(mesh):
+        x = jax.device_put(x, P("x"))
+        assert_close(jax.jit(partial(dense_einsum, "ij,kj"))(x, x), dense @ dense.T)
+
+
+def test_blocks_in_host_memory_are_joined_there():
+    device = jax.devices("cpu")[1]
+    blocks = {(0,): jax.device_put(np.ones(2, "float32"), device), (1,): np.arange(3)}
+    with mock.patch.object(_tensor, "move_blocks", None):
+        data = BlockTensor.from_blocks(blocks).data
+    assert data.devices() == {device}
+    assert_close(np.asarray(data), np.float32([1, 1, 0, 1, 2]))
+
+
+def test_a_tensor_of_rank_0_scales_from_either_side():
+    x = BlockTensor.from_blocks({(0,): np.array([1.0, 2])})
+    five = sparse.einsum("i,i", x, x)
+    assert (five * x).data.tolist() == (x * five).data.tolist() == [5, 10]
+
+
 def test_arithmetic_across_structures(run, rng):
     (a, b), (dense_a, dense_b) = network(rng, "ijk,ijk", ("complex128", "float64"), sizes=(1, 2))
     assert a.structure != b.structure
@@ -261,6 +286,12 @@ def test_symmray_round_trip():
     assert result.to_symmray("U1U1", expected.duals).allclose(expected)
     with pytest.raises(ValueError, match="must have the total charge"):
         x.to_symmray(a.symmetry, (False, False, False))
+    with pytest.raises(TypeError, match="must be charges of the symmetry 'U1'"):
+        x.to_symmray("U1", a.duals)
+    with pytest.raises(ValueError, match="duals must have an entry for each of 3 axes"):
+        x.to_symmray("U1U1", True)
+    with pytest.raises(TypeError, match="to_blocksparse"):
+        BlockTensor.from_symmray(symmray.utils.get_rand("Z2", (4, 4), flat=True, subsizes="equal"))
     with pytest.raises(TypeError, match="Fermionic"):
         BlockTensor.from_symmray(symmray.utils.get_rand("U1", (4, 4), fermionic=True))
 
@@ -282,6 +313,8 @@ SQUARE, OBLONG = ({(0, "up"): np.ones(shape)} for shape in ((2, 2), (2, 3)))
             "sector 'up' has size 2 on axis 1 of operand 0, but 3 on axis 1 of operand 1",
         ),
         (lambda a, b: a + b, ValueError, "sector 'up' has size 2 on axis 1 of the first tensor"),
+        (lambda a, b: tj.einsum("ij,kj", a, a), TypeError, "see tenferro_jax.sparse"),
+        (lambda a, b: a.from_blocks(SQUARE, sectors=3), TypeError, "sectors must hold a"),
         (lambda a, b: sparse.vdot(a, b), ValueError, "sparse.vdot: sector 'up' has size 2"),
         (
             lambda a, b: BlockTensor.from_blocks({**SQUARE, (1, "up"): np.ones((1, 5))}),

@@ -30,9 +30,11 @@ def as_array(op: str, name: str, value: Any) -> jax.Array:
         except OverflowError as error:
             raise OverflowError(f"{op}: {name} is out of range: {error}") from None
     else:
+        is_sparse = hasattr(value, "todense")
+        advice = "todense(), or see tenferro_jax.sparse" if is_sparse else "jnp.asarray"
         raise TypeError(
             f"{op}: {name} must be an array or a scalar, got {type(value).__name__}. "
-            "Convert it with jnp.asarray."
+            f"Convert it with {advice}."
         )
     check_rank(op, name, array.ndim)
     if not all(isinstance(extent, int) for extent in array.shape):

@@ -17,6 +17,7 @@ from tenferro_jax._ops.grouped_primitive import bind_grouped
 from tenferro_jax._ops.moves_primitive import move_blocks
 from tenferro_jax._ops.paths import find_path
 from tenferro_jax._ops.precision import allows_tf32
+from tenferro_jax._ops.primitive import whole
 from tenferro_jax._ops.subscripts import Term, parse_interleaved, parse_string, resolve
 from tenferro_jax._plan.jobs import Jobs
 from tenferro_jax._plan.network.tree import pairs_of
@@ -167,7 +168,7 @@ def _multiplied(plan: Pairwise, operands: Sequence[jax.Array]) -> jax.Array:
             for sides, flipped in zip(("mk", "kn", "mn"), transposed, strict=True)
         ]
         *shapes, shape = (tuple(extents[label] for label in term) for term in labels)
-        lhs, rhs = (x.reshape(each) for x, each in zip(operands, shapes, strict=True))
+        lhs, rhs = (whole(x).reshape(each) for x, each in zip(operands, shapes, strict=True))
         return bind_contract(lhs, rhs, labels=labels, shape=shape, dtype=dtype).reshape(-1)
     if transposed[OUT]:
         work, operands = work.swapped(), operands[::-1]

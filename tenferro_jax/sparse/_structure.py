@@ -125,7 +125,9 @@ def structure_of_blocks(
 ) -> Structure:
     if sectors is None and not shapes:
         raise ValueError(f"{op}: with no blocks, `sectors` must give the axes")
-    if sectors is not None and not all(isinstance(axis, Mapping) for axis in sectors):
+    if sectors is not None and not (
+        np.iterable(sectors) and all(isinstance(axis, Mapping) for axis in sectors)
+    ):
         raise TypeError(
             f"{op}: sectors must hold a {{sector: size}} for each axis, got {sectors!r}"
         )

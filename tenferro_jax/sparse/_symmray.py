@@ -1,6 +1,6 @@
 """Converting from and to symmray's abelian arrays. Only this needs symmray."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 from tenferro_jax.sparse._structure import Key
@@ -16,10 +16,15 @@ def _symmray(op: str) -> Any:
 
 def blocks_and_sectors(array: Any) -> tuple[Mapping[Key, Any], list[Mapping[Any, int]]]:
     op = "BlockTensor.from_symmray"
-    if not isinstance(array, _symmray(op).AbelianArray) or array.fermionic:
-        raise TypeError(
-            f"{op}: array must be a symmray.AbelianArray, got {type(array).__name__}. "
+    is_fermionic = getattr(array, "fermionic", False)
+    if is_fermionic or not isinstance(array, _symmray(op).AbelianArray):
+        advice = (
             "Fermionic arrays are not supported, since their signs would be lost."
+            if is_fermionic
+            else "Convert a flat one with to_blocksparse()."
+        )
+        raise TypeError(
+            f"{op}: array must be a symmray.AbelianArray, got {type(array).__name__}. {advice}"
         )
     return array.blocks, [index.chargemap for index in array.indices]
 
@@ -27,14 +32,22 @@ def blocks_and_sectors(array: Any) -> tuple[Mapping[Key, Any], list[Mapping[Any,
 def abelian_array(tensor: Any, symmetry: Any, duals: Sequence[bool], charge: Any) -> Any:
     op = "BlockTensor.to_symmray"
     symmray = _symmray(op)
-    if len(duals) != tensor.ndim:
+    if not isinstance(duals, Sized) or len(duals) != tensor.ndim:
         raise ValueError(
             f"{op}: duals must have an entry for each of {tensor.ndim} axes, got {duals}"
         )
     indices = list(map(symmray.BlockIndex, tensor.structure.sectors, duals))
-    array = symmray.AbelianArray(indices, charge, tensor.blocks(), symmetry)
-    for key in tensor.structure.keys:
-        if not array.is_valid_sector(key):
+    blocks = tensor.blocks()
+    try:
+        array = symmray.AbelianArray(indices, charge, blocks, symmetry)
+        valid = list(map(array.is_valid_sector, blocks))
+    except TypeError as error:
+        raise TypeError(
+            f"{op}: the sectors' labels and charge must be charges of the symmetry {symmetry!r}, "
+            f"such as integers for 'U1' and pairs of them for 'U1U1' ({error})"
+        ) from None
+    for key, is_valid in zip(blocks, valid, strict=True):
+        if not is_valid:
             raise ValueError(
                 f"{op}: block {key!r} must have the total charge {array.charge!r} with the duals "
                 f"{tuple(duals)}, but does not"

@@ -73,9 +73,8 @@ class BlockTensor:
         ordered = [arrays[key] for key in structure.keys]
         if not ordered:
             return cls(jnp.zeros(0, np.float32), structure)  # so that it widens no sum
-        if all(isinstance(x, np.ndarray) for x in ordered):  # one transfer
-            dtype = jnp.result_type(*{jax.dtypes.canonicalize_dtype(x.dtype) for x in ordered})
-            return cls(np.concatenate(ordered, axis=None, dtype=dtype), structure)
+        if all(isinstance(x, np.ndarray) or _is_in_host_memory(x) for x in ordered):
+            return cls(_joined_on_the_host(ordered), structure)
         moves, shapes = _layouts.listing(structure).reversed(), [(structure.size,)]
         sources = of_one_dtype(list(map(jnp.asarray, ordered)))
         return cls(move_blocks(sources, moves, shapes)[0], structure)
@@ -183,7 +182,9 @@ class BlockTensor:
     def __neg__(self) -> Self:
         return self._with(-self.data)
 
-    def __mul__(self, factor: ArrayLike) -> Self:
+    def __mul__(self, factor: "ArrayLike | Self") -> Self:
+        if isinstance(factor, BlockTensor) and factor.ndim and not self.ndim:
+            return factor * self
         return self._with(self.data * _scalar("BlockTensor *", factor))
 
     __rmul__ = __mul__
@@ -223,6 +224,13 @@ def block_tensor(op: str, name: str, value: Any) -> BlockTensor:
 def _is_in_host_memory(x: Any) -> bool:
     is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
     return is_concrete and [device.platform for device in x.devices()] == ["cpu"]
+
+
+def _joined_on_the_host(blocks: Sequence[Any]) -> Any:
+    """It takes one transfer, and leaves XLA nothing to compile."""
+    flat = np.concatenate(blocks, axis=None, dtype=jnp.result_type(bool, *blocks))
+    committed = next((x for x in blocks if getattr(x, "committed", False)), None)
+    return flat if committed is None else jax.device_put(flat, *committed.devices())
 
 
 def _check_structure(op: str, structure: Any) -> None:
