@@ -33,8 +33,9 @@ class Scaling:
             given["alpha"] = alpha
         if into is not None:
             given |= {"into": into} if beta is None else {"into": into, "beta": beta}
+        given = {name: as_array(op, name, value) for name, value in given.items()}
         self.dtype, promoted = promote(op, given)
-        self.given = [as_array(op, *item) for item in given.items()]  # with their weak types
+        self.given = list(given.values())  # with their weak types
         self.arrays = dict(zip(given, promoted, strict=True))
         self._op, self._into_is_unread = op, _is_constant(beta, 0)
         if into is None:
