@@ -129,6 +129,7 @@ def transfers() -> Iterator[Row]:
     pinned.array[...] = host
     address, stream = pinned.array.ctypes.data, cu("cuStreamCreate", 1)
     buffer = cu("cuMemAlloc", host.nbytes)
+    kept: list[np.ndarray] = []  # so that a download finds no memory to reuse
 
     def bare(function: str, destination: Any, source: Any) -> None:
         cu(function, destination, source, host.nbytes, stream)
@@ -142,6 +143,7 @@ def transfers() -> Iterator[Row]:
             "download_pending": lambda x: s.download_pending(x, pinned).wait(),
             "np.asarray": np.asarray,
             "download": s.download,
+            "download, results kept": lambda x: kept.append(s.download(x)),
             "download into an array": lambda x: s.download(x, out),
             "device_put": lambda _: jax.device_put(host).block_until_ready(),
             "upload": lambda _: s.upload(host).block_until_ready(),
@@ -149,8 +151,6 @@ def transfers() -> Iterator[Row]:
         x,
     )
     cu("cuMemFree", buffer)
-    kept: list[np.ndarray] = []  # so that no download finds memory to reuse
-    speed |= rates({"download, results kept": lambda x: kept.append(s.download(x))}, x)
     assert np.array_equal(pinned.array, host) and np.array_equal(out, host)
     for ours, peer, bar in (
         ("upload_pending", "cuMemcpyHtoDAsync", 0.9),
