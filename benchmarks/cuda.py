@@ -117,7 +117,7 @@ def rates(transfers: Mapping[str, Callable[[jax.Array], Any]], x: jax.Array) -> 
             start = time.perf_counter()
             result = transfer(fresh)
             seconds[name].append(time.perf_counter() - start)
-            del result
+            del result, fresh  # or the next contestant would pay for freeing them
     return {name: x.nbytes / median(times) / 1e9 for name, times in seconds.items()}
 
 
