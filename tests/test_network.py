@@ -173,18 +173,22 @@ def test_vmap_keeps_a_sharded_axis_sharded(rng):
     jax.tree.map(assert_close, jax.device_get(actual), expected)
 
 
-def test_a_scan_keeps_one_copy_of_an_intermediate_that_never_changes(rng):
+def test_a_scan_keeps_no_more_copies_of_a_constant_intermediate_than_of_jax_numpys(rng):
     def loss(einsum, a, b, x):
         def step(x, _):
             return jnp.tanh(einsum("ab,bc,c->a", a, b, x, optimize=[(0, 1), (0, 1)])), None
 
         return jax.lax.scan(step, x, length=7)[0].sum()
 
+    def shapes_made(fn):
+        steps = jax.make_jaxpr(fn)(*operands).eqns
+        return [result.aval.shape for step in steps for result in step.outvars]
+
     operands = random(rng, (5, 3)), random(rng, (3, 5)), random(rng, (5,))
     ours, theirs = (jax.grad(partial(loss, x), (0, 1, 2)) for x in (tj.einsum, jnp.einsum))
-    steps = jax.make_jaxpr(ours)(*operands).eqns
-    shapes = {result.aval.shape for step in steps for result in step.outvars}
-    assert (7, 5) in shapes and (7, 5, 5) not in shapes
+    assert (7, 5) in shapes_made(ours)
+    # JAX lifts the product of a and b out of the loop before 0.12.2, and stacks it from then on.
+    assert shapes_made(ours).count((7, 5, 5)) <= shapes_made(theirs).count((7, 5, 5))
     jax.tree.map(assert_close, *(backends.portably(fn, *operands) for fn in (ours, theirs)))
 
 
