@@ -100,6 +100,9 @@ def test_special_values(name, dtype):
         right |= np.isinf(np.abs(operands[0]) * np.abs(operands[1])) & ~np.isfinite(actual)
     if dtype.kind == "c" and name == "pow":  # no standard fixes it there, or a phase of 1e26
         right |= ~np.all([np.abs(x) < 10 for x in operands], axis=0) | (operands[0] == 0)
+    if dtype.kind == "c" and name in ("sinh", "cosh"):  # see "Differences" in docs/ops.md
+        no_phase = np.isinf(operands[0].real) & ~np.isfinite(operands[0].imag)
+        right |= no_phase & np.isnan(actual.real) & np.isnan(actual.imag)
     if name in ("exp2", "sinh"):  # XLA rounds x log(2) first, and cancels in a small complex sinh
         right |= matches(actual, getattr(np, name)(operands[0]), 4)
     wrong = [(*(x[i] for x in operands), actual[i], expected[i]) for i in np.flatnonzero(~right)]
