@@ -1,14 +1,15 @@
 """Remembering plans within a number of bytes, since one may hold ten blocks or a million."""
 
 from collections.abc import Callable
-from dataclasses import is_dataclass
 from functools import cache, wraps
+from types import NoneType
 from typing import Any, ParamSpec, TypeVar, cast
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _ENTRY_BYTES = 2048  # for the Python objects round the tables
+_PLAIN_TYPES = frozenset([int, bool, float, str, NoneType])
 
 
 class PlanCache:
@@ -45,15 +46,14 @@ class PlanCache:
 def _bytes_of(value: Any) -> int:
     """Of the arrays in it. What several plans share counts for each."""
     total, waiting = 0, [value]
-    while waiting:
-        value = waiting.pop()
-        if type(value) is int:
+    for value in waiting:
+        if type(value) in _PLAIN_TYPES:
             continue
-        if isinstance(value, tuple | list):
+        if isinstance(value, (tuple, list)):
             waiting += value
         elif (size := getattr(value, "nbytes", None)) is not None:
             total += size
-        elif is_dataclass(value):
+        elif hasattr(value, "__dataclass_fields__"):
             waiting += vars(value).values()
     return total
 

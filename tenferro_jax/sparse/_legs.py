@@ -56,7 +56,7 @@ def parse_charge(op: str, name: str, symmetry: Symmetry, charge: Any) -> Charge:
             f"{op}: {name} must be from 0 to n - 1 for Z_n, and under 2^31 in magnitude for U(1); "
             f"got {charge!r} for {symmetry!r}"
         )
-    return as_charge(symmetry, np.array(parts))
+    return parts[0] if isinstance(symmetry, str) else tuple(parts)
 
 
 class LegParts(NamedTuple):
