@@ -7,6 +7,7 @@ checked against the Bethe ansatz. For a larger run: --sites 100 --bond 256 --swe
 import argparse
 import sys
 from collections.abc import Iterator
+from itertools import takewhile
 
 import jax
 import numpy as np
@@ -56,10 +57,9 @@ def boundaries(sites: int) -> tuple[BlockTensor, BlockTensor]:
 def lowest_state(
     left: BlockTensor, pair_mpo: BlockTensor, right: BlockTensor, guess: BlockTensor
 ) -> tuple[float, BlockTensor]:
-    """Lanczos on the effective Hamiltonian of two sites. Its scalars stay on the device."""
+    """Lanczos on the effective Hamiltonian of two sites. It waits for the device only once."""
     basis = [guess.project(sparse.structure(guess.legs or ())) / guess.norm()]
-    diagonal: list[jax.Array] = []
-    beside: list[jax.Array] = []
+    diagonal, beside = list[jax.Array](), list[jax.Array]()
     while True:
         tensors, path = (left, basis[-1], pair_mpo, right), [(0, 1), (2, 0), (1, 0)]
         vector = sparse.einsum("xAa,astb,xzSTst,bzB->ASTB", *tensors, optimize=path)
@@ -69,12 +69,13 @@ def lowest_state(
         vector -= diagonal[-1] * basis[-1]
         if beside:
             vector -= beside[-1] * basis[-2]
-        if float(norm := vector.norm()) < LEAST_RESIDUAL:
-            break
-        beside.append(norm)
-        basis.append(vector / norm)
-    energies, weights = eigh_tridiagonal(*jax.device_get((diagonal, beside)))
-    terms = [weight * vector for weight, vector in zip(weights[:, 0], basis, strict=True)]
+        beside.append(vector.norm())
+        basis.append(vector / beside[-1])
+    diagonal, beside = jax.device_get((diagonal, beside))
+    # Once a residual vanishes, the later vectors are noise.
+    size = 1 + len(list(takewhile(lambda residual: residual >= LEAST_RESIDUAL, beside)))
+    energies, weights = eigh_tridiagonal(diagonal[:size], beside[: size - 1])
+    terms = [weight * vector for weight, vector in zip(weights[:, 0], basis[:size], strict=True)]
     return energies[0], sum(terms[1:], terms[0])
 
 
