@@ -73,7 +73,8 @@ def factor_sectors(
     if options.method == "eigh":
         blocks = list(map(hermitian_part, blocks))
     factors = _spectral(options.method, [constant(a) for a in blocks])
-    return truncate_sectors(blocks, factors, caps, options, tolerances, is_traced)
+    counts = kept_counts([s for _, s, _ in factors], caps, options, tolerances, is_traced)
+    return truncate_sectors(blocks, factors, caps, counts, options)
 
 
 @np.errstate(all="ignore")
@@ -81,18 +82,11 @@ def truncate_sectors(
     blocks: Sequence[AnyArray],
     factors: Sequence[Sequence[AnyArray]],
     caps: Sequence[int],
+    counts: Sequence[Any],
     options: Options,
-    tolerances: Tolerances,
-    is_traced: bool,
 ) -> PackedFactors:
     """`factors` holds each block's u, s and vh. Of a NumPy block only the norm is used."""
-    rank, spectra = np.array(sum(caps), np.int32), [abs(s) for _, s, _ in factors]
-    counts: Sequence[Any] = caps
-    if options.may_truncate:
-        counts = _kept_counts(spectra, caps, options, tolerances)
-        counts = counts if is_traced else np.asarray(counts).tolist()
-        rank = namespace(counts).asarray(sum(counts), np.int32)
-
+    rank = namespace(counts).asarray(sum(counts), np.int32)
     rule = Rule(options.method, options.powers, options.may_truncate)
     each = zip(blocks, factors, caps, counts, strict=True)
     lefts, values, rights, shares = map(
@@ -161,13 +155,20 @@ def _spectral(kind: Kind, blocks: Sequence[AnyArray]) -> Sequence[Sequence[AnyAr
     return [(u, s, adjoint(u)) for s, u in pairs]
 
 
-def _kept_counts(
-    spectra: Sequence[AnyArray], caps: Sequence[int], options: Options, tolerances: Tolerances
-) -> AnyArray:
-    """How many of each sector's magnitudes to keep."""
+@np.errstate(all="ignore")
+def kept_counts(
+    spectra: Sequence[AnyArray],
+    caps: Sequence[int],
+    options: Options,
+    tolerances: Tolerances,
+    is_traced: bool = False,
+) -> Sequence[Any]:
+    """How many of each sector's values to keep."""
+    if not options.may_truncate:
+        return caps
     xp, sizes = namespace(spectra[0]), list(map(len, spectra))
     is_over_cap = np.concatenate([np.arange(n) >= cap for n, cap in zip(sizes, caps, strict=True)])
-    magnitudes = xp.concatenate(spectra)
+    magnitudes = abs(xp.concatenate(spectra))
     # NaN goes first, so that it is kept and shows.
     order = xp.argsort(xp.where(xp.isnan(magnitudes), -xp.inf, -magnitudes), stable=True)
     magnitudes, is_out = magnitudes[order], xp.asarray(is_over_cap)[order]
@@ -182,7 +183,8 @@ def _kept_counts(
     following, rest = candidates[options.bond :].max(initial=0), scale * squares[0] ** 0.5
     rank, _ = truncate(candidates[: options.bond], following, rest, options.cutoff_mode, tolerances)
     is_kept = ((xp.arange(len(order)) < rank) & ~is_out)[xp.argsort(order)]
-    return xp.stack([is_kept[a:b].sum() for a, b in pairwise([0, *accumulate(sizes)])])
+    counts = xp.stack([is_kept[a:b].sum() for a, b in pairwise([0, *accumulate(sizes)])])
+    return counts if is_traced else np.asarray(counts).tolist()
 
 
 def _from_a_parted_multiplet(is_out: AnyArray, magnitudes: AnyArray, tolerance: Any) -> AnyArray:

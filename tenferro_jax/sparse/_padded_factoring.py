@@ -33,7 +33,7 @@ from tenferro_jax._plan.steps import Buffer
 from tenferro_jax._plan.tables import Table, result_name, starts_of
 from tenferro_jax._runtime.device import current_target
 from tenferro_jax.sparse._buffers import AnyArray, conjugate
-from tenferro_jax.sparse._factoring import PackedFactors, truncate_sectors
+from tenferro_jax.sparse._factoring import PackedFactors, kept_counts, truncate_sectors
 from tenferro_jax.sparse._structure import row_major_strides
 
 # Past this, compiling a program that gives the largest sectors to cuSOLVER pays in a few calls.
@@ -95,10 +95,14 @@ def _truncate_values(
 ) -> PackedFactors:
     """Ones stand in for the vectors, so `left` and `right` hold what multiplies each kept vector.
 
-    A spectrum stands in for its block, whose norm it has.
+    All the values, with the kept ones first, stand in for one sector that has the matrix's norm.
     """
-    factors = [(np.ones_like(s)[None], s, np.ones_like(s)[:, None]) for s in spectra]
-    return truncate_sectors(spectra, factors, caps, options, tolerances, is_traced=False)
+    counts = kept_counts(spectra, caps, options, tolerances)
+    pieces = [(s[:count], s[count:]) for s, count in zip(spectra, counts, strict=True)]
+    kept, dropped = zip(*pieces, strict=True)
+    s, rank = np.concatenate([*kept, *dropped]), sum(counts)
+    factors = np.ones_like(s)[None], s, np.ones_like(s)[:, None]
+    return truncate_sectors([s], [factors], [rank], [rank], options)._replace(sizes=list(counts))
 
 
 @kept_on_device
