@@ -1,5 +1,6 @@
 """Rounding a table-driven plan up to a few capacities, so that one executable serves many."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol, Self, cast
 
@@ -20,6 +21,10 @@ _COARSE_BITS = 20  # up to here padding costs less than one more executable woul
 class TableDriven(StepKernel, Protocol):
     def padded(self, table_bytes: int, target: Target) -> Self:
         """The kernel with nothing left of this plan's sizes, for tables that end in zeros."""
+
+    @property
+    def siblings(self) -> Sequence[StepKernel]:
+        """Kernels that a program with this one soon needs too, so they compile beside it."""
 
 
 def capacity(size: int, least: int = _LEAST_ELEMENTS) -> int:

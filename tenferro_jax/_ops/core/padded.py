@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import count
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tenferro_jax._plan.cache import PlanCache
-from tenferro_jax._plan.capacity import capacity, padded_plan, table_name
-from tenferro_jax._plan.steps import Plan
+from tenferro_jax._plan.capacity import TableDriven, capacity, padded_plan, table_name
+from tenferro_jax._plan.steps import Plan, Step
 from tenferro_jax._plan.target import Target
 from tenferro_jax._runtime.calls import call_step, run_plan
 from tenferro_jax._runtime.precompile import precompile
@@ -135,7 +135,8 @@ class PaddedCall(NamedTuple):
 def executable_of(op: str, plan: Plan, target: Target) -> Callable[..., list[jax.Array]]:
     @jax.jit
     def padded_call(tables: list[jax.Array], *operands: jax.Array) -> list[jax.Array]:
-        precompile(plan, target)
+        siblings = (x for step in plan.steps for x in cast(TableDriven, step.kernel).siblings)
+        precompile(Plan((*plan.steps, *(Step(x, (), ()) for x in siblings))), target)
         return run_padded_plan(plan, tables, operands, partial(call_step, op, target))
 
     return padded_call

@@ -98,6 +98,10 @@ class Grouped:
         """A tile that is all zeros has no rows, so its block does nothing."""
         return replace(self, jobs=0, tiles=table_bytes // TILE.itemsize, bytes=0, flops=0)
 
+    @property
+    def siblings(self) -> list[Self]:
+        return [replace(self, k_major=(a, b)) for a in (False, True) for b in (False, True)]
+
 
 def _family(arithmetic: Arithmetic, target: Target) -> Family:
     if target.atom_for(arithmetic.accumulator) != FMA:

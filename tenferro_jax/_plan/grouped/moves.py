@@ -128,6 +128,7 @@ class MoveBlocks:
     bytes: int
 
     flops = 0
+    siblings = ()
 
     @property
     def strategy(self) -> str:

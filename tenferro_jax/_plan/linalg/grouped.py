@@ -67,6 +67,8 @@ class GroupKernel:
     staged_rows: int  # of the tallest panel that shared memory holds
     multiprocessors: int
 
+    siblings = ()
+
     @property
     def strategy(self) -> str:
         return f"grouped {self.stage.label} ({self.matrices:,} matrices)"
