@@ -120,12 +120,13 @@ def _emulating(name: str, network: Network, rng: Generator) -> Row:
     ways = {x: _einsum(network, tj.einsum, precision=x) for x in ("emulated", "highest")}
     tensors = network.random_tensors(rng)
     error, runners = _error_measure(network, tensors, rng), _runners(ways, jax.device_put(tensors))
-    errors = {x: error(runner) for x, runner in runners.items()}
+    errors, op = {x: error(runner) for x, runner in runners.items()}, "emulated"
     if errors["emulated"] > 2 * errors["highest"]:
         # Our own kernel may sum in double precision. The bound is on cuBLAS's error, through XLA.
+        op += f"; beside cuBLAS's error, not our own kernel's {errors['highest']:.0e}"
         by_xla = jax.jit(_einsum(network, jnp.einsum, precision="highest"))
         errors["highest"] = error(timing.jax_runner(by_xla, *tensors))
-    return _compared(name, "emulated", timing.time_together(runners), errors)
+    return _compared(name, op, timing.time_together(runners), errors)
 
 
 def _stored_pairs() -> dict[str, Network]:
