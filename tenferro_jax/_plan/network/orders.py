@@ -14,7 +14,7 @@ from tenferro_jax._plan.problem import Labels, contraction_of
 from tenferro_jax._plan.target import Target
 
 _BEAM = 2
-_LEAST_SEARCHED = 1 << 18  # elements; the order of a smaller tensor makes little difference
+_LEAST_SEARCHED = 1 << 20  # elements; the order of a smaller tensor makes little difference
 _MANY_LANES = 8  # threads that share a sum; from here on they are the adjacent ones
 
 
