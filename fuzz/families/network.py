@@ -53,6 +53,20 @@ def middling(draw: Draw, dtype: str) -> Call:
     return _einsum(terms, output, extents, dtypes, optimize=_in_order(len(terms)))
 
 
+def batched_tree(draw: Draw, dtype: str) -> Call:
+    """Tensors absorb one another or a batch of vectors, in steps that carry the batch through."""
+    extents = {"z": draw.integer(256, max(300, draw.scale // 512))}
+    terms, loose = list[str](), list[str]()
+    for number in range(draw.integer(9, 16)):
+        label = get_symbol(number)
+        extents[label] = draw.integer(2, 6)
+        absorbed = "".join(loose.pop() for _ in range(draw.integer(0, min(2, len(loose)))))
+        terms.append(absorbed + label + "z" * (not absorbed or draw.chance(0.2)))
+        loose.append(label)
+    *terms, output = ("".join(draw.shuffled(x)) for x in (*terms, "z" + "".join(loose[-2:])))
+    return _einsum(terms, output, extents, [dtype] * len(terms))
+
+
 def _in_order(count: int) -> list[tuple[int, int]]:
     return [(0, 1), *((0, n) for n in range(count - 2, 0, -1))]
 

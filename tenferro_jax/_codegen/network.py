@@ -1,15 +1,19 @@
-"""The launch of many small contractions together."""
+"""The launches of many small contractions together."""
 
 from tenferro_jax._codegen.contraction import accumulator_type
 from tenferro_jax._codegen.source import Launch, Members, c_type, instantiate, launch_of
 from tenferro_jax._plan.contraction.direct import THREADS
+from tenferro_jax._plan.network.carried_batch import ENTRIES_PER_THREAD, CarriedBatch
 from tenferro_jax._plan.network.divisions import MOST_AXES, TILE_SIDE, WARPS
 from tenferro_jax._plan.network.small_steps import BUFFERS, SmallSteps
+from tenferro_jax._plan.shapes import ceil_div
 
 _STEP_BYTES = 1024
 _BYTES_PER_TERM = 8
 _BYTES_PER_ROW_OR_COLUMN = 8  # of a warp tile: its two offsets
-_BYTES_IN_FLIGHT = 96  # for each thread and factor
+_FEW_TASKS = 16  # on a level of a carried batch
+
+_BUFFER_LIST = "const __grid_constant__ BufferList<P::kBuffers>"
 
 
 @launch_of.register
@@ -29,7 +33,8 @@ def small_steps_launch(kernel: SmallSteps) -> Launch:
         "kStepBytes": _STEP_BYTES,
         "kScratchBytes": scratch_bytes,
         "kHasWarpTiles": has_warp_tiles,
-        "kBytesInFlight": _BYTES_IN_FLIGHT,
+        "kBytesInFlight": kernel.occupancy.bytes_in_flight,
+        "kMmasInFlight": kernel.occupancy.mmas_in_flight // (2 if is_complex else 1),
         "Real": c_type(real),
         "Accumulator": accumulator_type(real, is_complex),
     }
@@ -37,11 +42,40 @@ def small_steps_launch(kernel: SmallSteps) -> Launch:
         "steps": "const SmallStep*",
         "axes": "const DirectAxis*",
         "blocks": "const BlockEntry*",
-        "buffers": "const __grid_constant__ BufferList<P::kBuffers>",
+        "buffers": _BUFFER_LIST,
     }
     size = _STEP_BYTES + scratch_bytes + _BYTES_PER_TERM * max(x.sides.k for x in problems)
     grid = sum(division.blocks for division in kernel.divisions)
-    blocks_per_sm = 2 if has_warp_tiles and is_complex else 3  # more would spill
+    blocks_per_sm = kernel.occupancy.blocks_per_sm
     return instantiate(
         "network/small_steps.cuh", members, parameters, grid, blocks_per_sm, shared_bytes=size
+    )
+
+
+@launch_of.register
+def carried_batch_launch(kernel: CarriedBatch) -> Launch:
+    # Registers hold either more warps or more loads in flight.
+    if kernel.tasks <= _FEW_TASKS * kernel.depth:
+        threads, terms_in_flight = 512, 8
+    else:
+        threads, terms_in_flight = (512, 4) if kernel.dtype == "complex128" else (1024, 2)
+    members: Members = {
+        "kThreads": threads,
+        "kBuffers": BUFFERS,
+        "kEntriesPerThread": ENTRIES_PER_THREAD,
+        "kTermsInFlight": terms_in_flight,
+        "Element": c_type(kernel.dtype),
+    }
+    parameters = {
+        "shape": "const CarriedShape*",
+        "tasks": "const CarriedTask*",
+        "offsets": "const CarriedOffsets*",
+        "buffers": _BUFFER_LIST,
+    }
+    return instantiate(
+        "network/carried_batch.cuh",
+        members,
+        parameters,
+        ceil_div(kernel.batch, kernel.entries),
+        shared_bytes=kernel.shared_bytes,
     )

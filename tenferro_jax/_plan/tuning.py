@@ -74,10 +74,21 @@ class StreamedModel(NamedTuple):
 
 
 class SharedLaunchModel(NamedTuple):
-    """Up to where a middling contraction joins a network's small ones. These are not fitted."""
+    """Which of a network's contractions share a launch, and how. Chosen by timings on an H200."""
 
-    most_bytes: int = 96 << 10  # of L2 traffic for each multiprocessor; 0 keeps them all out
+    most_bytes: int = 128 << 10  # of L2 traffic for each multiprocessor; 0 keeps them all out
     most_terms: int = 128  # that one warp sums
+    most_thread_bytes: int = 192  # that a thread reads of a factor; past these it tries warp tiles
+    most_blocks: int = 8  # on one level of steps, for each multiprocessor
+
+
+class CarriedBatchModel(NamedTuple):
+    """Which of a network's contractions a block takes its part of a batch through."""
+
+    least_batch: int = 256
+    fewest_steps: int = 8
+    most_terms: int = 32  # that one thread sums
+    most_products: int = 1 << 16  # in one step, for each multiprocessor
 
 
 class GroupedModel(NamedTuple):
@@ -142,6 +153,7 @@ class Tuning(NamedTuple):
     tiled: TiledModel = TiledModel()
     streamed: StreamedModel = StreamedModel()
     shared_launch: SharedLaunchModel = SharedLaunchModel()
+    carried_batch: CarriedBatchModel = CarriedBatchModel()
     grouped: GroupedModel = GroupedModel()
     sparse: SparseModel = SparseModel()
     linalg: LinalgModel = LinalgModel()

@@ -274,6 +274,7 @@ def test_counters_are_64_bits_wide_only_where_needed(monkeypatch, rows, x64):
 @pytest.mark.parametrize("capability", [90, *slow(75, 80, 120)])
 def test_every_template_compiles_without_spills(capability):
     blocks = tj.sparse.BlockTensor.from_blocks({(0, 0): np.ones((2, 3)), (1, 1): np.ones((4, 5))})
+    in_order = [(0, 1), *((0, n) for n in range(7, 0, -1))]
 
     def program(z, flags, rows, tall, small, large, double):
         return (
@@ -289,6 +290,7 @@ def test_every_template_compiles_without_spills(capability):
             tj.linalg.grouped_svd([z[:9, :7]] * 40),
             [tj.matmul(large, large, precision=x) for x in ("emulated", "tensorfloat32")],
             tj.matmul(double, double, precision="3m"),
+            tj.einsum("ab,bc,cd,de,ef,fg,gh,hi,ij", z[:, :3], *[z[:3, :3]] * 8, optimize=in_order),
         )
 
     operands = (

@@ -16,7 +16,9 @@ from tenferro_jax._plan.mma import FMA
 from tenferro_jax._plan.network import divisions, launches
 from tenferro_jax._plan.network.divisions import division_of
 from tenferro_jax._plan.network.launches import Product, share_launches
+from tenferro_jax._plan.network.occupancy import _FEW_BLOCKS, _MANY_BLOCKS, _WITH_WARP_TILES
 from tenferro_jax._plan.target import target_for
+from tenferro_jax._plan.tuning import SharedLaunchModel, Tuning
 from tenferro_jax._runtime.compiler import compile_source
 from tenferro_jax._runtime.device import current_target
 from tests.support import backends, shim, slow_rows
@@ -31,7 +33,7 @@ def in_warp_tiles(case, target=TARGET):
     """A launch of this one contraction, however small it is."""
     product = Product(case.problem, "lhs", "rhs", "into" if case.scaling else None, "result", "")
     with (
-        mock.patch.object(divisions, "is_small", lambda _: False),
+        mock.patch.multiple(divisions, is_small=lambda _: False, _LEAST_TILED_SIDE=1),
         mock.patch.object(launches, "_FEWEST_STEPS", 1),
     ):
         (plan,) = share_launches([product], ["result"], target)
@@ -72,6 +74,50 @@ def test_ragged_tiles_of_scattered_axes(dtype, out, k, split_k):
     assert [x.split_k for x in plan.steps[0].kernel.divisions] == [split_k]
     with shim.misaligned():
         check(case, plan)
+
+
+@pytest.mark.jax_free
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("dtype", "sides", "multiprocessors", "rounds", "blocks_per_sm"),
+    [
+        ("float32", (20, 21, 700), 132, 1, 1),
+        ("float64", (150, 150, 37), 1, 2, 2),
+        ("complex64", (310, 170, 7), 1, 4, 4),
+    ],
+    ids=str,
+)
+def test_blocks_suit_the_work_on_a_level(dtype, sides, multiprocessors, rounds, blocks_per_sm):
+    tuning = Tuning(shared_launch=SharedLaunchModel(most_bytes=1 << 30))
+    case = Case("ik,kj->ij", dict(zip("ijk", sides, strict=True)), (dtype,) * 3)
+    plan = in_warp_tiles(case, replace(TARGET, multiprocessors=multiprocessors, tuning=tuning))
+    kernel = plan.steps[0].kernel
+    assert (kernel.divisions[0].rounds, kernel.occupancy.blocks_per_sm) == (rounds, blocks_per_sm)
+    check(case, plan)
+
+
+@pytest.mark.jax_free
+@pytest.mark.parametrize("factor", [2, 8, 64])
+def test_a_small_step_in_fewer_blocks(factor):
+    case = Case("ik,kj->ij", {"i": 101, "j": 7, "k": 15})
+    division = division_of(case.problem, TARGET)
+    fewer = division.coarsened(factor)
+    assert (division.split_k, division.blocks) == (4, 12) and fewer.blocks == -(-12 // factor)
+    with (
+        mock.patch.object(launches, "coarsened", lambda *_: [fewer]),
+        mock.patch.object(launches, "_FEWEST_STEPS", 1),
+    ):
+        product = Product(case.problem, "lhs", "rhs", None, "result", "")
+        check(case, *share_launches([product], ["result"], TARGET))
+
+
+@pytest.mark.jax_free
+@pytest.mark.parametrize(
+    ("sides", "is_tiled"), [((94, 39, 393), True), ((94, 30, 39), False), ((900, 4, 393), False)]
+)
+def test_a_small_step_takes_warp_tiles_if_it_is_long_and_fills_them(sides, is_tiled):
+    problem = Case("ik,kj->ij", dict(zip("ijk", sides, strict=True))).problem
+    assert divisions.is_small(problem) and division_of(problem, TARGET).in_warp_tiles == is_tiled
 
 
 @pytest.mark.jax_free
@@ -136,4 +182,6 @@ def test_what_would_be_slow_in_warp_tiles_keeps_its_own_launch(case, target):
 def test_the_kernel_does_not_spill(capability, dtype):
     target = target_for(capability)
     (step,) = in_warp_tiles(Case(*THIN, (dtype,) * 3), target).steps
-    assert not compile_source(launch_of(step.kernel).source, target.arch).spills
+    for occupancy in (_FEW_BLOCKS, _WITH_WARP_TILES, _MANY_BLOCKS):
+        launch = launch_of(replace(step.kernel, occupancy=occupancy))
+        assert not compile_source(launch.source, target.arch).spills

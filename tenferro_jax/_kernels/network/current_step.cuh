@@ -24,7 +24,7 @@ struct SmallStep {
   u32 first_block;
   u32 outputs;          // Elements of the result, or its warp tiles.
   u32 split_k;          // Threads that share one element, or warps one tile: a power of two.
-  u32 rounds;           // Elements for each thread; 1 if K is split.
+  u32 rounds;           // Elements for each thread, or tiles for each warp; 1 if K is split.
   u32 m, n, k;          // The product of the extents in each role.
   u32 m_rank, n_rank;   // In warp tiles, the axes of M come first, then N's, then the batch's.
   u32 kept_rank, rank;  // The summed axes come last.

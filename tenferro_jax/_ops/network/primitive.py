@@ -15,8 +15,8 @@ from jax.interpreters import ad, batching, partial_eval
 from tenferro_jax._ops.contraction.primitive import bind_contract
 from tenferro_jax._ops.core.primitive import Op, bind, define, is_zero, result_like, zero_tangent
 from tenferro_jax._ops.core.sharding import any_sharded
-from tenferro_jax._plan.network.program import Builder, Network, Value
-from tenferro_jax._plan.network.schedule import VALUE_NAME, plan_network
+from tenferro_jax._plan.network.program import VALUE_NAME, Builder, Network, Value
+from tenferro_jax._plan.network.schedule import plan_network
 
 
 def compute_values(builder: Builder, results: Sequence[int], known: dict[int, Any]) -> list[Any]:

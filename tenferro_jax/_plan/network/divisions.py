@@ -1,7 +1,8 @@
 """How a contraction in a shared launch is divided among threads.
 
 A small one goes by elements of its result (by_elements.cuh). A middling one goes by warp tiles on
-the tensor cores (by_warp_tiles.cuh), if that takes about as long as a launch of its own would.
+the tensor cores (by_warp_tiles.cuh), if that takes about as long as a launch of its own would. So
+does a small one whose threads would have long sums.
 """
 
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ TILE_SIDE, WARPS = 16, THREADS // WARP
 
 _MOST_TERMS = 4096  # their offsets are kept in shared memory
 _FEW_TERMS = 4
+_LEAST_TILED_SIDE = TILE_SIDE // 2  # a narrower tile is mostly padding
 _MMA_TERMS, _MMA_ITEMSIZE = 4, 8
 _RUN_TERMS = 16  # kRun in by_warp_tiles.cuh
 
@@ -32,13 +34,24 @@ class StepDivision(NamedTuple):
     axes: Sequence[Axis]  # in the kernel's order
     outputs: int  # elements, or warp tiles
     split_k: int  # threads that share an element, or warps that share a tile
-    rounds: int = 1  # elements for each thread
+    rounds: int = 1  # elements for each thread, or tiles for each warp
     in_warp_tiles: bool = False
 
     @property
     def blocks(self) -> int:
         workers = WARPS if self.in_warp_tiles else THREADS
         return ceil_div(self.outputs * self.split_k, self.rounds * workers)
+
+    @property
+    def terms(self) -> int:
+        """That one thread or warp sums in a round."""
+        return ceil_div(self.problem.sides.k, self.split_k)
+
+    def coarsened(self, factor: int) -> "StepDivision":
+        """With up to `factor` times the work in each block, a power of two."""
+        factor = min(factor, 1 << (self.blocks - 1).bit_length())
+        split_k = max(1, self.split_k // factor)
+        return self._replace(split_k=split_k, rounds=self.rounds * factor * split_k // self.split_k)
 
     @property
     def real(self) -> np.dtype:
@@ -58,7 +71,12 @@ def division_of(problem: Contraction, target: Target) -> StepDivision | None:
     )
     if not fits:
         return None
-    return _by_elements(problem, target) if is_small(problem) else _by_warp_tiles(problem, target)
+    if not is_small(problem):
+        return _by_warp_tiles(problem, target)
+    division = _by_elements(problem, target)
+    thread_bytes = division.rounds * division.terms * max(problem.itemsize(OUT), _MMA_ITEMSIZE)
+    is_long = thread_bytes > target.tuning.shared_launch.most_thread_bytes
+    return (is_long and _by_warp_tiles(problem, target)) or division
 
 
 def threads_on_a_sum(outputs: int, terms: int, target: Target) -> int:
@@ -98,6 +116,7 @@ def _by_warp_tiles(problem: Contraction, target: Target) -> StepDivision | None:
     suits = (
         len(set(dtypes)) == 1
         and target.atom_for(real_dtype(dtypes[OUT])).dtype == "float64"
+        and min(problem.sides.m, problem.sides.n) >= _LEAST_TILED_SIDE
         and problem.sides.k > 1  # a sum would lose the sign of a zero
         and problem.bytes <= most_bytes
         and not target.is_eager

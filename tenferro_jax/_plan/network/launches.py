@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenferro_jax._plan.network.divisions import StepDivision, division_of
+from tenferro_jax._plan.network.occupancy import coarsened, occupancy_of
 from tenferro_jax._plan.network.small_steps import ARENA, Place, SmallStep, SmallSteps
 from tenferro_jax._plan.problem import OUT, Contraction
 from tenferro_jax._plan.shapes import round_up
@@ -53,7 +54,7 @@ def share_launches(
     unwritten = set(sizes)
     divisions = [division_of(product.problem, target) for product in products]
     order: list[Product | Plan] = []
-    group = _Group(uses, sizes)
+    group = _Group(uses, sizes, target)
     early: dict[str, int] = {}  # what has been taken along, and the position that it came from
 
     def is_due(position: int) -> bool:
@@ -86,7 +87,7 @@ def share_launches(
         if group.must_close_before(products[position], divisions[position]):
             take_along(position)
             order += group.launches()
-            group = _Group(uses, sizes)
+            group = _Group(uses, sizes, target)
         place(position)
     return order + group.launches()
 
@@ -94,8 +95,8 @@ def share_launches(
 class _Group:
     """The products of one launch."""
 
-    def __init__(self, uses: Counter[str], sizes: dict[str, int]) -> None:
-        self._uses, self._sizes = uses, sizes
+    def __init__(self, uses: Counter[str], sizes: dict[str, int], target: Target) -> None:
+        self._uses, self._sizes, self._target = uses, sizes, target
         self._members: list[tuple[Product, StepDivision]] = []
         self._levels: dict[str, int] = {}  # of what the products write
         self._reads: dict[str, None] = {}  # from outside
@@ -140,27 +141,30 @@ class _Group:
             return [product for product, _ in self._members]
         # Blocks start in this order. Level by level, none waits while another could work.
         members = sorted(self._members, key=lambda member: self._levels[member[0].out])
+        levels = [self._levels[product.out] for product, _ in members]
+        divisions = coarsened([division for _, division in members], levels, self._target)
         kept = [product.result for product, _ in members if product.out in self._uses_left]
         reads = [*self._reads, *[None] * (ARENA - len(self._reads) - len(kept))]
         positions = {name: i for i, name in enumerate([*reads, *(buffer.name for buffer in kept)])}
 
         places = {name: Place(positions[name]) for name in self._reads}
         steps, arena_bytes = [], 0
-        for number, ((_, lhs, rhs, addend, out, _), division) in enumerate(members):
+        for number, ((_, lhs, rhs, addend, out, _), _) in enumerate(members):
             if out in positions:
                 places[out] = Place(positions[out], 0, number)
             else:
                 places[out] = Place(ARENA, arena_bytes, number)
                 arena_bytes += round_up(self._sizes[out], _ALIGNMENT)
             operands = places[lhs], places[rhs], places[addend] if addend else None
-            steps.append(SmallStep(division, *operands, places[out]))
+            steps.append(SmallStep(divisions[number], *operands, places[out]))
 
         name = members[0][0].out
         scratch = (
             Buffer(f"{name}: arena", max(1, arena_bytes), np.dtype("uint8")),
             Buffer(f"{name}: counters", len(steps) + 1, np.dtype("uint32"), zeroed=True),
         )
-        kernel = SmallSteps(tuple(steps), max(self._levels.values()) + 1)
+        depth = levels[-1] + 1
+        kernel = SmallSteps(tuple(steps), depth, occupancy_of(divisions, depth, self._target))
         tables = [
             Constant(f"{name}: {x}", t.tobytes(), t.dtype) for x, t in kernel.tables().items()
         ]

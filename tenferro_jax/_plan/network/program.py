@@ -13,6 +13,8 @@ import numpy as np
 from tenferro_jax._plan.problem import ComputeType, Labels
 from tenferro_jax._scalar import real_dtype
 
+VALUE_NAME = "value{}"  # of its buffer in a plan
+
 
 class Value(NamedTuple):
     """A product is summed over the labels that its value lacks, and spread over the others."""
@@ -39,6 +41,12 @@ class Network:
 
     def shape(self, value: Value) -> tuple[int, ...]:
         return tuple(self.extents[label] for label in value.labels)
+
+    def needed_outside(self, numbers: Collection[int]) -> list[int]:
+        """Those of these values that are results, or that another value reads."""
+        others = (value for number, value in enumerate(self.values) if number not in numbers)
+        needed = {*self.results, *(x for value in others for pair in value.products for x in pair)}
+        return [number for number in numbers if number in needed]
 
     def depending_on(self, operands: Iterable[int]) -> set[int]:
         """These operands, and every value that they go into."""

@@ -1,42 +1,54 @@
 """From a network's program to its launches."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
 from tenferro_jax._plan.contraction.choose import estimated_seconds, plan_contraction
 from tenferro_jax._plan.contraction.eager import MOST_EAGER_STEPS
+from tenferro_jax._plan.network.carried_batch import carry_batch
 from tenferro_jax._plan.network.launches import Product, share_launches
-from tenferro_jax._plan.network.program import Network, Value
+from tenferro_jax._plan.network.program import VALUE_NAME, Network, Value
 from tenferro_jax._plan.problem import Arithmetic, Contraction, contraction_of
 from tenferro_jax._plan.steps import Constant, Plan, Step, short_type
 from tenferro_jax._plan.target import Target
-
-VALUE_NAME = "value{}"
 
 
 @lru_cache(maxsize=64)
 def plan_network(network: Network, target: Target) -> Plan:
     if sum(len(value.products) for value in network.values) > MOST_EAGER_STEPS:
         target = replace(target, is_eager=False)
-    results = tuple(map(VALUE_NAME.format, network.results))
+    carried = carry_batch(network, target)
+    after = set(range(len(network.values))).difference(carried.before, carried.members)
     parts = [
-        _own_launches(part, target) if isinstance(part, Product) else part
-        for part in share_launches(list(_products(network)), results, target)
+        *_launches(network, carried.before, target),
+        carried.plan,
+        *_launches(network, after, target),
     ]
     steps = tuple(step for part in parts for step in part.steps)
     constants = {constant.name: constant for part in parts for constant in part.constants}
-    return Plan(steps, tuple(constants.values()), results)
+    return Plan(steps, tuple(constants.values()), _names(network.results))
+
+
+def _names(numbers: Iterable[int]) -> tuple[str, ...]:
+    return tuple(map(VALUE_NAME.format, numbers))
+
+
+def _launches(network: Network, numbers: Collection[int], target: Target) -> Iterator[Plan]:
+    products, results = list(_products(network, numbers)), _names(network.needed_outside(numbers))
+    for part in share_launches(products, results, target):
+        yield _own_launches(part, target) if isinstance(part, Product) else part
 
 
 def network_seconds(network: Network, target: Target) -> float:
     """The cost model's estimate. No extent may be zero."""
-    return sum(estimated_seconds(product.problem, target) for product in _products(network))
+    products = _products(network, range(len(network.values)))
+    return sum(estimated_seconds(product.problem, target) for product in products)
 
 
-def _products(network: Network) -> Iterator[Product]:
-    for number, value in enumerate(network.values):
-        name, addend = VALUE_NAME.format(number), None
+def _products(network: Network, numbers: Iterable[int]) -> Iterator[Product]:
+    for number in sorted(numbers):
+        value, name, addend = network.values[number], VALUE_NAME.format(number), None
         for count, (a, b) in enumerate(value.products, 1):
             problem = _problem(network, value, a, b, accumulates=count > 1)
             out = name if count == len(value.products) else f"{name}, {count} products"

@@ -9,6 +9,7 @@ import numpy as np
 
 from tenferro_jax._plan.contraction.direct import PACKED_AXIS, packed_axis
 from tenferro_jax._plan.network.divisions import MOST_AXES, StepDivision, larger_factor
+from tenferro_jax._plan.network.occupancy import Occupancy
 from tenferro_jax._plan.problem import LHS, RHS, Axis, Contraction, Role
 from tenferro_jax._plan.tables import address
 
@@ -38,6 +39,7 @@ class SmallStep(NamedTuple):
 class SmallSteps:
     steps: tuple[SmallStep, ...]  # each after those that it waits for
     depth: int  # steps in the longest chain
+    occupancy: Occupancy
 
     @property
     def divisions(self) -> list[StepDivision]:
