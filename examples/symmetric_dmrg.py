@@ -72,7 +72,7 @@ def lowest_state(
         beside.append(vector.norm())
         basis.append(vector / beside[-1])
     diagonal, beside = jax.device_get((diagonal, beside))
-    # Once a residual vanishes, the later vectors are noise.
+    # Once a residual vanishes, the later vectors are noise, or NaN.
     size = 1 + len(list(takewhile(lambda residual: residual >= LEAST_RESIDUAL, beside)))
     energies, weights = eigh_tridiagonal(diagonal[:size], beside[: size - 1])
     terms = [weight * vector for weight, vector in zip(weights[:, 0], basis[:size], strict=True)]

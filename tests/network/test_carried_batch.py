@@ -136,6 +136,13 @@ def test_a_small_shared_memory_gets_fewer_entries(rng):
         assert_close(on_kernels(contract, operands), tree.contract(opt_einsum.contract, operands))
 
 
+@pytest.mark.parametrize(("length", "fits"), [(790, True), (795, False)])
+def test_the_driver_keeps_its_share_of_shared_memory(length, fits):
+    product = partial(tj.einsum, ",".join(["za"] * 9) + "->za", optimize=in_order(range(8)))
+    with planning_for(120):
+        assert bool(carried(product, *[jax.ShapeDtypeStruct((256, length), complex)] * 9)) == fits
+
+
 @pytest.mark.jax_free
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_kernel_does_not_spill(dtype):

@@ -104,7 +104,7 @@ def test_a_small_step_in_fewer_blocks(factor):
     fewer = division.coarsened(factor)
     assert (division.split_k, division.blocks) == (4, 12) and fewer.blocks == -(-12 // factor)
     with (
-        mock.patch.object(launches, "coarsened", lambda *_: [fewer]),
+        mock.patch.object(launches, "thinned_levels", lambda *_: [fewer]),
         mock.patch.object(launches, "_FEWEST_STEPS", 1),
     ):
         product = Product(case.problem, "lhs", "rhs", None, "result", "")

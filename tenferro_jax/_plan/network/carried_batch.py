@@ -18,7 +18,7 @@ from tenferro_jax._plan.network.small_steps import BUFFERS
 from tenferro_jax._plan.shapes import ceil_div, round_up
 from tenferro_jax._plan.steps import Buffer, Plan, Step, short_type
 from tenferro_jax._plan.tables import address, table_constant
-from tenferro_jax._plan.target import KIB, WARP, Target
+from tenferro_jax._plan.target import KIB, RESERVED_SHARED_BYTES, WARP, Target
 
 ENTRIES_PER_THREAD = 4
 
@@ -72,7 +72,10 @@ def carry_batch(network: Network, target: Target) -> Carried:
 
 
 class _CarriedSteps:
-    """The small steps that keep a label, and need no other step that has met it."""
+    """The small steps that keep a label.
+
+    Their factors are operands, each other's results, or values that owe nothing to that label.
+    """
 
     def __init__(self, network: Network, label: int, target: Target) -> None:
         self._network, self._label, self._target = network, label, target
@@ -80,7 +83,7 @@ class _CarriedSteps:
         self._per_sm = round_up(ceil_div(self._batch, target.multiprocessors), ENTRIES_PER_THREAD)
         self.members: dict[int, Value] = {}
         batched = network.depending_on(i for i, x in enumerate(network.values) if label in x.labels)
-        later = set[int]()
+        later = set[int]()  # the steps that must run after the launch
         for number, value in enumerate(network.values):
             if self._admits(value) and later.isdisjoint(value.products[0]):
                 self.members[number] = value
@@ -122,30 +125,24 @@ class _CarriedSteps:
 
     def plan(self) -> Plan | None:
         """None if the steps overfill a launch."""
-        network, members, target = self._network, self.members, self._target
-        kept = network.needed_outside(members)
+        network, members = self._network, self.members
+        dtype, kept = next(iter(members.values())).dtype, network.needed_outside(members)
         reads = sorted({x for value in members.values() for x in value.products[0]} - set(members))
-        levels = self._levels()
-        offsets, pitch = self._shared_offsets(levels, set(kept))
-
-        dtype = next(iter(members.values())).dtype
-        room = target.shared_for_copies // (pitch * dtype.itemsize)
-        entries = min(room - room % ENTRIES_PER_THREAD, self._per_sm, _MOST_ENTRIES)
         sizes = {number: prod(network.shape(network.values[number])) for number in (*reads, *kept)}
-        writes = tuple(Buffer(VALUE_NAME.format(number), sizes[number], dtype) for number in kept)
-        threads = (
-            entries // ENTRIES_PER_THREAD * sum(self._size(x.labels) for x in members.values())
-        )
         early = (network.values[x] for x in (*kept, *network.needed_outside(self.before())))
         early_bytes = sum(prod(network.shape(x)) * x.dtype.itemsize for x in early)
-        if (
-            not 0 < threads <= WARP * _MOST_TASKS
-            or not kept
-            or early_bytes > _MOST_EARLY_BYTES
-            or len(sizes) > BUFFERS
-        ):
+        if not kept or len(sizes) > BUFFERS or early_bytes > _MOST_EARLY_BYTES:
             return None
 
+        levels = self._levels()
+        offsets, pitch = self._shared_offsets(levels, set(kept))
+        room = (self._target.shared_for_copies - RESERVED_SHARED_BYTES) // (pitch * dtype.itemsize)
+        entries = min(room - room % ENTRIES_PER_THREAD, self._per_sm, _MOST_ENTRIES)
+        outputs = entries * sum(self._size(x.labels) for x in members.values())
+        if not entries or outputs > _MOST_TASKS * WARP * ENTRIES_PER_THREAD:
+            return None
+
+        writes = tuple(Buffer(VALUE_NAME.format(number), sizes[number], dtype) for number in kept)
         padding = BUFFERS - len(sizes)
         tensors = {
             number: _CarriedTensor(offset, pitch, True) for number, offset in offsets.items()
@@ -221,7 +218,7 @@ class _CarriedSteps:
         self, levels: Sequence[Sequence[int]], tensors: Mapping[int, _CarriedTensor], entries: int
     ) -> dict[str, np.ndarray]:
         tasks, ends, length = [], [], 0
-        offsets: dict[bytes, int] = {}  # steps of one shape share theirs
+        starts: dict[bytes, int] = {}  # steps of one shape share their rows of offsets
         for numbers in levels:
             for number in numbers:
                 value = self.members[number]
@@ -230,11 +227,11 @@ class _CarriedSteps:
                 strides = [self._strides(x, tensors[x].is_shared) for x in three]
                 outputs = self._offsets([x for x in value.labels if x != self._label], strides)
                 terms = self._offsets(self._summed(value), strides)
-                start = offsets.setdefault(outputs.tobytes() + terms.tobytes(), length)
-                length += (start == length) * (len(outputs) + len(terms))
+                if (rows := outputs.tobytes() + terms.tobytes()) not in starts:
+                    starts[rows], length = length, length + len(outputs) + len(terms)
                 fields = [field for x in three for field in tensors[x]]
                 tasks += [
-                    _TASK.pack(*fields, first, len(outputs), len(terms), start)
+                    _TASK.pack(*fields, first, len(outputs), len(terms), starts[rows])
                     for first in range(0, len(outputs) * entries // ENTRIES_PER_THREAD, WARP)
                 ]
             ends.append(len(tasks))
@@ -242,7 +239,7 @@ class _CarriedSteps:
         return {
             "shape": np.array(shape + [0] * (len(shape) % 2), np.uint32),
             "tasks": np.frombuffer(b"".join(tasks), np.uint64),
-            "offsets": np.frombuffer(b"".join(offsets), np.uint64),
+            "offsets": np.frombuffer(b"".join(starts), np.uint64),
         }
 
     def _offsets(self, labels: Sequence[int], strides: Sequence[Mapping[int, int]]) -> np.ndarray:

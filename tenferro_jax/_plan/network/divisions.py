@@ -25,7 +25,7 @@ _MOST_TERMS = 4096  # their offsets are kept in shared memory
 _FEW_TERMS = 4
 _LEAST_TILED_SIDE = TILE_SIDE // 2  # a narrower tile is mostly padding
 _MMA_TERMS, _MMA_ITEMSIZE = 4, 8
-_RUN_TERMS = 16  # kRun in by_warp_tiles.cuh
+_RUN_TERMS = 16  # the longest kRun in by_warp_tiles.cuh
 
 
 class StepDivision(NamedTuple):

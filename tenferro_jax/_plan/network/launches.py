@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenferro_jax._plan.network.divisions import StepDivision, division_of
-from tenferro_jax._plan.network.occupancy import coarsened, occupancy_of
+from tenferro_jax._plan.network.occupancy import occupancy_of, thinned_levels
 from tenferro_jax._plan.network.small_steps import ARENA, Place, SmallStep, SmallSteps
 from tenferro_jax._plan.problem import OUT, Contraction
 from tenferro_jax._plan.shapes import round_up
@@ -142,7 +142,7 @@ class _Group:
         # Blocks start in this order. Level by level, none waits while another could work.
         members = sorted(self._members, key=lambda member: self._levels[member[0].out])
         levels = [self._levels[product.out] for product, _ in members]
-        divisions = coarsened([division for _, division in members], levels, self._target)
+        divisions = thinned_levels([division for _, division in members], levels, self._target)
         kept = [product.result for product, _ in members if product.out in self._uses_left]
         reads = [*self._reads, *[None] * (ARENA - len(self._reads) - len(kept))]
         positions = {name: i for i, name in enumerate([*reads, *(buffer.name for buffer in kept)])}

@@ -24,11 +24,11 @@ class Occupancy(NamedTuple):
 
 _FEW_BLOCKS = Occupancy(1, 192, 16)
 _WITH_WARP_TILES = Occupancy(2, 96, 8)
-_BY_ELEMENTS = Occupancy(3, 96, 0)
+_BY_ELEMENTS = Occupancy(3, 96, 0)  # its kernel has no warp tiles
 _MANY_BLOCKS = Occupancy(4, 32, 2)
 
 
-def coarsened(
+def thinned_levels(
     divisions: Sequence[StepDivision], levels: Sequence[int], target: Target
 ) -> list[StepDivision]:
     """The same steps, with fewer blocks on the levels that have too many."""
