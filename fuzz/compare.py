@@ -10,14 +10,12 @@ from tenferro_jax._scalar import is_half
 
 _ROUNDINGS, _HALF_ROUNDINGS = 400, 6
 _PERTURBATIONS = 3
+_SHRINKING, _MOST_SHRINKINGS = 0.9, 30
 
 
 def fault_in(call: Call, inputs: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> str | None:
     """What is wrong with `results`, if anything."""
-    wide = [
-        x if operand.is_index else x.astype(np.result_type(x, np.float64))
-        for x, operand in zip(inputs, call.operands, strict=True)
-    ]
+    wide = _widened(call, inputs)
     floats = [x.dtype for x in (*inputs, *results) if x.dtype.kind not in "biu"]
     eps = max(map(_epsilon, floats), default=0.0)
     for j, (actual, expected) in enumerate(zip(results, call.reference(*wide), strict=True)):
@@ -39,6 +37,39 @@ def fault_in(call: Call, inputs: Sequence[np.ndarray], results: Sequence[np.ndar
                 f"at {first} it is {actual[first]}, and should be {expected[first]}"
             )
     return None
+
+
+def _widened(call: Call, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [
+        x if operand.is_index else x.astype(np.result_type(x, np.float64))
+        for x, operand in zip(inputs, call.operands, strict=True)
+    ]
+
+
+@np.errstate(all="ignore")
+def without_overflow(call: Call, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """The same inputs, unless the exact results exceed their dtypes; then smaller ones.
+
+    Nested scans can raise an operand to a power of hundreds.
+    """
+
+    def exceeds(inputs: Sequence[np.ndarray], power: float) -> bool:
+        exact = call.reference(*_widened(call, inputs))
+        return any(
+            y.is_inexact and not (np.abs(x) <= float(jnp.finfo(y.dtype).max) ** power).all()
+            for x, y in zip(exact, call.results, strict=True)
+        )
+
+    if not exceeds(inputs, 1):
+        return inputs
+    for _ in range(_MOST_SHRINKINGS):
+        inputs = [
+            np.asarray(x * _SHRINKING, x.dtype) if y.is_inexact and not y.bounds else x
+            for x, y in zip(inputs, call.operands, strict=True)
+        ]
+        if not exceeds(inputs, 0.5):  # which leaves room for the intermediates
+            break
+    return inputs
 
 
 def _epsilon(dtype: np.dtype) -> float:

@@ -2,7 +2,7 @@
 
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 import tenferro_jax as tj
 from fuzz.accuracy import fault_in_factors
 from fuzz.architectures import draw_capability, planning_for
-from fuzz.compare import fault_in
+from fuzz.compare import fault_in, without_overflow
 from fuzz.eager import check_chain
 from fuzz.lowered import kernels_in
 from fuzz.matrices import Problem, draw_problem
@@ -47,6 +47,15 @@ def trial(number: int, capability: int | None = None) -> Outcome:
 
 def fault_on_the_gpu(program: Program, lowered: jax.stages.Lowered) -> str | None:
     compiled, inputs = lowered.compile(GRAPH_OPTIONS[program.graphs]), program.inputs()
+    fault = _fault_on(inputs, program, compiled)
+    if fault and (smaller := without_overflow(program.call, inputs)) is not inputs:
+        return _fault_on(smaller, program, compiled)
+    return fault
+
+
+def _fault_on(
+    inputs: Sequence[np.ndarray], program: Program, compiled: jax.stages.Compiled
+) -> str | None:
     runs = []
     for _ in range(2):  # the second replays any graph, on other addresses
         operands = jax.device_put(inputs)

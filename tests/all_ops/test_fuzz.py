@@ -10,8 +10,8 @@ import pytest
 import tenferro_jax as tj
 from fuzz.accuracy import fault_in_factors
 from fuzz.architectures import planning_for
-from fuzz.call import Draw
-from fuzz.compare import fault_in
+from fuzz.call import Draw, Operand, single
+from fuzz.compare import fault_in, without_overflow
 from fuzz.contexts import gradient
 from fuzz.eager import check_chain
 from fuzz.families import FAMILIES, linalg
@@ -71,6 +71,15 @@ def test_one_wrong_element_is_found(error, message):
     result.flat[-1] += error
     with pytest.raises(AssertionError, match=message):
         assert not (fault := fault_in(program.call, inputs, [result])), fault
+
+
+@pytest.mark.parametrize(("power", "overflows"), [(100, False), (300, True)])
+def test_inputs_shrink_only_if_the_exact_result_overflows(power, overflows):
+    call = single("pow", [Operand((2,), "float32")], lambda x: x**power, lambda x: x**power)
+    inputs = [np.float32([1.5, 2])]
+    smaller = without_overflow(call, inputs)
+    assert (smaller is not inputs) == overflows
+    assert 1 < (smaller[0] ** power).max() < np.inf
 
 
 def test_another_architectures_plan_is_compiled_for_the_card():
