@@ -6,6 +6,7 @@ import os
 import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from math import prod
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -38,18 +39,24 @@ def _large_tensor(shape: tuple[int, ...], dtype: str) -> jax.Array:
     return jax.jit(lambda x: x[jnp.arange(prod(shape)) % x.size].reshape(shape))(stretch)
 
 
-def _load(network: Network) -> None:
+def _load(network: Network, on_device: bool) -> None:
     _state.clear()
     if len(network.inputs) > 2:
         operands = jax.device_put(network.random_tensors(np.random.default_rng(0)))
     else:
         operands = [_large_tensor(network.shape(x), network.dtype) for x in network.inputs]
     function = jax.jit(lambda xs: network.contract(tj.einsum, xs, precision="highest"))
-    _state["runner"] = timing.jax_runner(function.lower(operands).compile(), operands)
+    if on_device:
+        loops = jax.jit(partial(timing.in_loops, function)).lower(np.int32(1), operands)
+        _state["runner"] = timing.looped_runner(loops.compile(timing.LOOP_OPTIONS), operands)
+    else:
+        _state["runner"] = timing.jax_runner(function.lower(operands).compile(), operands)
     _state["runner"].repeat(1)
 
 
-def _time() -> float:
+def _time(on_device: bool) -> float:
+    if on_device:
+        return timing.time_beyond_the_call(_state, 0.012)["runner"] / timing.LOOP_LENGTH
     return timing.time_together(_state, loop_seconds=0.012)["runner"]
 
 
@@ -67,6 +74,7 @@ def main() -> None:
     parser.add_argument("other", type=Path, help="made by pip install --no-deps --target OTHER")
     parser.add_argument("patterns", nargs="*", default=["*"], help="cases to run (default: all)")
     parser.add_argument("--workloads", type=Path, default=WORKLOADS, metavar="FOLDER")
+    parser.add_argument("--on-device", action="store_true", help="leave out the call from Python")
     arguments = parser.parse_intermixed_args()
     demo = Case("demo", "circuit", random_circuit(14, 8, np.random.default_rng(0))[0])
     cases = [x for x in (demo, *load_cases(arguments.workloads)) if x.matches(arguments.patterns)]
@@ -81,11 +89,13 @@ def main() -> None:
     print(f"This: {this}\nOther: {other}")
 
     columns, rows = ("Case", "This, ms", "Other, ms", "Ratio"), []
-    ratios = defaultdict(list)
+    ratios, on_device = defaultdict(list), arguments.on_device
     for case in cases:
-        for job in [child.submit(_load, case.network) for child in children]:
+        for job in [child.submit(_load, case.network, on_device) for child in children]:
             job.result()
-        turns = [[child.submit(_time).result() for child in children] for _ in range(_TURNS)]
+        turns = [
+            [child.submit(_time, on_device).result() for child in children] for _ in range(_TURNS)
+        ]
         ours, theirs = map(median, zip(*turns, strict=True))
         ratios[case.kind].append(ours / theirs)
         cells = str(case), f"{1e3 * ours:.4f}", f"{1e3 * theirs:.4f}", f"{ours / theirs:.3f}"
