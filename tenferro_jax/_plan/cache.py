@@ -1,6 +1,7 @@
 """Remembering plans within a number of bytes, since one may hold ten blocks or a million."""
 
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from functools import cache, wraps
 from types import NoneType
 from typing import Any, ParamSpec, TypeVar, cast
@@ -46,14 +47,15 @@ class PlanCache:
 def _bytes_of(value: Any) -> int:
     """Of the arrays in it. What several plans share counts for each."""
     total, waiting = 0, [value]
-    for value in waiting:
+    while waiting:
+        value = waiting.pop()
         if type(value) in _PLAIN_TYPES:
             continue
-        if isinstance(value, (tuple, list)):
+        if isinstance(value, tuple | list):
             waiting += value
         elif (size := getattr(value, "nbytes", None)) is not None:
             total += size
-        elif hasattr(value, "__dataclass_fields__"):
+        elif is_dataclass(value):
             waiting += vars(value).values()
     return total
 
