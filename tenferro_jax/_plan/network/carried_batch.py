@@ -8,6 +8,7 @@ import struct
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -68,13 +69,13 @@ def carry_batch(network: Network, target: Target) -> Carried:
         return Carried()
     steps = _CarriedSteps(network, labels[0], target)
     plan = steps.plan() if len(steps.members) >= model.fewest_steps else None
-    return Carried(plan, steps.members, steps.before()) if plan else Carried()
+    return Carried(plan, steps.members, steps.before) if plan else Carried()
 
 
 class _CarriedSteps:
     """The small steps that keep a label.
 
-    Their factors are operands, each other's results, or values that owe nothing to that label.
+    Their factors are operands, each other's results, or results of steps that never see it.
     """
 
     def __init__(self, network: Network, label: int, target: Target) -> None:
@@ -90,7 +91,9 @@ class _CarriedSteps:
             elif value.products and number in batched:
                 later.add(number)
 
+    @cached_property
     def before(self) -> set[int]:
+        """The other steps whose results the members need."""
         needed, values = set(self.members), self._network.values
         for number in reversed(range(len(values))):
             if number in needed:
@@ -101,7 +104,7 @@ class _CarriedSteps:
         if len(value.products) != 1 or self._label not in value.labels:
             return False
         model, factors = self._target.tuning.carried_batch, self._factors(value)
-        first = next(iter(self.members.values()), value)
+        first = next(iter(self.members.values()), value)  # it decides the dtype
         terms = self._size(self._summed(value))
         return (
             all(x.dtype == first.dtype for x in (value, *factors))
@@ -129,7 +132,7 @@ class _CarriedSteps:
         dtype, kept = next(iter(members.values())).dtype, network.needed_outside(members)
         reads = sorted({x for value in members.values() for x in value.products[0]} - set(members))
         sizes = {number: prod(network.shape(network.values[number])) for number in (*reads, *kept)}
-        early = (network.values[x] for x in (*kept, *network.needed_outside(self.before())))
+        early = (network.values[x] for x in (*kept, *network.needed_outside(self.before)))
         early_bytes = sum(prod(network.shape(x)) * x.dtype.itemsize for x in early)
         if not kept or len(sizes) > BUFFERS or early_bytes > _MOST_EARLY_BYTES:
             return None
@@ -223,13 +226,13 @@ class _CarriedSteps:
             for number in numbers:
                 value = self.members[number]
                 factors = sorted(value.products[0], key=lambda x: not tensors[x].entry_stride)
-                three = *factors, number
-                strides = [self._strides(x, tensors[x].is_shared) for x in three]
+                lhs_rhs_out = *factors, number
+                strides = [self._strides(x, tensors[x].is_shared) for x in lhs_rhs_out]
                 outputs = self._offsets([x for x in value.labels if x != self._label], strides)
                 terms = self._offsets(self._summed(value), strides)
                 if (rows := outputs.tobytes() + terms.tobytes()) not in starts:
                     starts[rows], length = length, length + len(outputs) + len(terms)
-                fields = [field for x in three for field in tensors[x]]
+                fields = [field for x in lhs_rhs_out for field in tensors[x]]
                 tasks += [
                     _TASK.pack(*fields, first, len(outputs), len(terms), starts[rows])
                     for first in range(0, len(outputs) * entries // ENTRIES_PER_THREAD, WARP)
