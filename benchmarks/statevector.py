@@ -20,6 +20,7 @@ from benchmarks.harness import timing
 from benchmarks.harness.bars import Bar, Row, first_run, print_rows, relative_error, typical_seconds
 from benchmarks.peers.statevector import gate_by_gate, xor_loop
 from examples.contract_network import first_line
+from tenferro_jax._ops.network.paths import path_in_order
 from tenferro_jax.statevector import apply_gates, expectation, probabilities, sample
 
 Generator = np.random.Generator
@@ -130,7 +131,7 @@ def forward(rng: Generator, fewer: int) -> Iterator[Row]:
             outputs = qubits + 2 * i, qubits + 2 * i + 1
             operands += [gate.reshape(2, 2, 2, 2), [*outputs, labels[a], labels[b]]]
             labels[a], labels[b] = outputs
-        in_order = [(0, 1), *((0, left) for left in range(len(wires) - 1, 0, -1))]
+        in_order = path_in_order(1 + len(wires))
         return tj.einsum(*operands, labels, optimize=in_order).ravel()
 
     operands = _state(rng, qubits), jnp.asarray(gates, np.complex64)

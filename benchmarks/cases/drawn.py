@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.cases.stored import Case, pair, permutation
 from examples.contract_network import DTYPES, Network, random_circuit
+from tenferro_jax._ops.network.paths import path_in_order
 
 _BYTES = 400e6  # of the largest tensor, at most: several times any GPU's cache
 
@@ -153,6 +154,4 @@ def gates_on_a_state(random: Random, qubits: int, depth: int) -> Case:
 
 def _with_path(network: Network) -> Network:
     """Absorbs the tensors one at a time, in the order in which they were made."""
-    count = len(network.inputs)
-    path: list[tuple[int, ...]] = [(0, 1), *((0, left - 1) for left in range(count - 1, 1, -1))]
-    return replace(network, path=path)
+    return replace(network, path=path_in_order(len(network.inputs)))

@@ -11,6 +11,7 @@ from opt_einsum import get_symbol
 import tenferro_jax as tj
 from fuzz import reference
 from fuzz.call import Call, Draw, Operand, single
+from tenferro_jax._ops.network.paths import path_in_order
 
 
 def _einsum(
@@ -50,7 +51,7 @@ def middling(draw: Draw, dtype: str) -> Call:
     terms = ["tz" + bonds[0], *("z" * draw.chance(0.3) + a + b for a, b in pairwise(bonds))]
     *terms, output = ("".join(draw.shuffled(term)) for term in (*terms, "tz" + bonds[-1]))
     dtypes = [dtype if draw.chance(0.9) else jnp.finfo(dtype).dtype.name for _ in terms]
-    return _einsum(terms, output, extents, dtypes, optimize=_in_order(len(terms)))
+    return _einsum(terms, output, extents, dtypes, optimize=path_in_order(len(terms)))
 
 
 def batched_tree(draw: Draw, dtype: str) -> Call:
@@ -67,10 +68,6 @@ def batched_tree(draw: Draw, dtype: str) -> Call:
     return _einsum(terms, output, extents, [dtype] * len(terms))
 
 
-def _in_order(count: int) -> list[tuple[int, int]]:
-    return [(0, 1), *((0, n) for n in range(count - 2, 0, -1))]
-
-
 def circuit(draw: Draw, dtype: str) -> Call:
     """Gates on a state, in their own order; sometimes in slices, under a memory limit."""
     shape = draw.factors(draw.size(draw.scale / 16, draw.scale / 2), draw.integer(7, 10))
@@ -84,7 +81,7 @@ def circuit(draw: Draw, dtype: str) -> Call:
             wires[i] = get_symbol(len(extents))
             extents[wires[i]] = shape[i]
         terms.append("".join(wires[i] for i in chosen) + before)
-    options: dict[str, Any] = {"optimize": _in_order(len(terms))}
+    options: dict[str, Any] = {"optimize": path_in_order(len(terms))}
     if draw.chance(0.2):
         options["memory_limit"] = 3 * prod(shape) * jnp.dtype(dtype).itemsize + (1 << 16)
     return _einsum(terms, "".join(wires), extents, [dtype] * len(terms), **options)

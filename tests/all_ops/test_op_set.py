@@ -17,6 +17,7 @@ from tenferro_jax._codegen import launch_of
 from tenferro_jax._inspect.capabilities import DECOMPOSITION_CALLS, SAMPLE_CALLS
 from tenferro_jax._ops.core.jaxprs import equations
 from tenferro_jax._ops.core.primitive import OPS
+from tenferro_jax._ops.network.paths import path_in_order
 from tenferro_jax._plan.contraction.cublas import Gemm
 from tenferro_jax._plan.indexing.scatter import Sort
 from tenferro_jax._plan.target import target_for
@@ -274,7 +275,7 @@ def test_counters_are_64_bits_wide_only_where_needed(monkeypatch, rows, x64):
 @pytest.mark.parametrize("capability", [90, *slow(75, 80, 120)])
 def test_every_template_compiles_without_spills(capability):
     blocks = tj.sparse.BlockTensor.from_blocks({(0, 0): np.ones((2, 3)), (1, 1): np.ones((4, 5))})
-    in_order = [(0, 1), *((0, n) for n in range(7, 0, -1))]
+    in_order = path_in_order(9)
 
     def program(z, flags, rows, tall, small, large, double):
         return (

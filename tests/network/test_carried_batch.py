@@ -15,6 +15,7 @@ from fuzz.architectures import planning_for
 from fuzz.call import Draw
 from fuzz.families import network as drawn
 from tenferro_jax._codegen import launch_of
+from tenferro_jax._ops.network.paths import path_in_order
 from tenferro_jax._plan.network.carried_batch import CarriedBatch
 from tenferro_jax._runtime.compiler import compile_source
 from tests.support import shim, slow
@@ -29,11 +30,8 @@ def carried(fn, *operands):
 
 def chain(einsum, vectors, *matrices):
     parts = (part for i, x in enumerate(matrices, 1) for part in (x, [i, i + 1]))
-    return einsum(vectors, [0, 1], *parts, [0, len(matrices) + 1], optimize=in_order(matrices))
-
-
-def in_order(absorbed):
-    return [(0, 1), *((0, n) for n in range(len(absorbed) - 1, 0, -1))]
+    count = 1 + len(matrices)
+    return einsum(vectors, [0, 1], *parts, [0, count], optimize=path_in_order(count))
 
 
 def chain_operands(rng, batch, sides, dtype="float64"):
@@ -79,7 +77,7 @@ def test_the_batch_of_a_vmap_is_carried(rng):
 
 
 def test_diagonals_and_a_batch_on_any_axis(rng):
-    spec, path = "azaz,ab,bzc,cd,dee,zef,fg,gh,hi->iz", in_order(range(8))
+    spec, path = "azaz,ab,bzc,cd,dee,zef,fg,gh,hi->iz", path_in_order(9)
     extents = dict(zip("zabcdefghi", [260, 2, 3, 4, 5, 2, 3, 4, 5, 3], strict=True))
     terms = spec.partition("->")[0].split(",")
     operands = [random(rng, [extents[label] for label in term]) for term in terms]
@@ -138,7 +136,7 @@ def test_a_small_shared_memory_gets_fewer_entries(rng):
 
 @pytest.mark.parametrize(("length", "fits"), [(790, True), (795, False)])
 def test_the_driver_keeps_its_share_of_shared_memory(length, fits):
-    product = partial(tj.einsum, ",".join(["za"] * 9) + "->za", optimize=in_order(range(8)))
+    product = partial(tj.einsum, ",".join(["za"] * 9) + "->za", optimize=path_in_order(9))
     with planning_for(120):
         assert bool(carried(product, *[jax.ShapeDtypeStruct((256, length), complex)] * 9)) == fits
 

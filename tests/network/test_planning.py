@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tenferro_jax._ops.network.paths import path_in_order
 from tenferro_jax._plan.network import launches, orders, program_of, rooting, stems
 from tenferro_jax._plan.network.schedule import plan_network
 from tenferro_jax._plan.network.small_steps import BUFFERS, SmallSteps
@@ -66,7 +67,7 @@ def test_the_program_has_the_value_of_the_tree_and_no_larger_tensor(tree):
         arrays.append(np.einsum(arrays[a], lhs, arrays[b], rhs, value.labels))
 
     parts = [x for pair in zip(tensors, tree.inputs, strict=True) for x in pair]
-    path = ["einsum_path", (0, 1), *((0, left - 1) for left in range(len(tensors) - 1, 1, -1))]
+    path = ["einsum_path", *path_in_order(len(tensors))]
     np.testing.assert_allclose(arrays[-1], np.einsum(*parts, tree.output, optimize=path))
     assert max(array.size for array in arrays[len(operands) :]) <= max(tree.sizes)
 

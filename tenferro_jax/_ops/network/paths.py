@@ -211,3 +211,8 @@ def _checked(op: str, steps: Any, count: int) -> Path:
     if count != 1:
         raise ValueError(f"{op}: the path in optimize must leave one tensor, but leaves {count}")
     return path
+
+
+def path_in_order(count: int) -> list[tuple[int, ...]]:
+    """The path on which the first of `count` tensors absorbs the others one by one."""
+    return [(0, 1), *((0, last) for last in range(count - 2, 0, -1))]

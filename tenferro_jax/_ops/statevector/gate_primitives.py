@@ -16,6 +16,7 @@ from jax.interpreters import ad
 from tenferro_jax._ops.core.composite import jvp_through
 from tenferro_jax._ops.core.primitive import Op, bind, define, define_batching, is_zero, result_like
 from tenferro_jax._ops.network.einsum import einsum
+from tenferro_jax._ops.network.paths import path_in_order
 from tenferro_jax._ops.statevector import portable
 from tenferro_jax._ops.statevector.states import over_joined_batches, qubits_of
 from tenferro_jax._plan.statevector.fusing import GateWires
@@ -74,7 +75,7 @@ def _as_network(states: jax.Array, stack: jax.Array, gates: Gates) -> jax.Array:
         elif gate.ndim == 3:
             gate = jnp.diagonal(gate, axis1=1, axis2=2)
         operands += [gate.reshape(batch, *[2] * len(own)), ["batch", *own]]
-    in_order = [(0, 1), *((0, left) for left in range(len(gates) - 1, 0, -1))]
+    in_order = path_in_order(1 + len(gates))
     result = einsum(*operands, ["batch", *labels], optimize=in_order, precision="highest")
     return result.reshape(states.shape)
 
