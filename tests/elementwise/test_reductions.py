@@ -92,7 +92,7 @@ def test_one_flag_among_many(run):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("length", [4096, 4112, 20_000])
+@pytest.mark.parametrize("length", [1024, 4096, 4112, 20_000])
 def test_one_flag_in_each_row_is_found_wherever_it_lies(run, rng, length):
     flags = np.zeros((70, length), bool)
     rows = np.arange(0, 70, 2)

@@ -39,7 +39,7 @@ class Reduction {
           continue;
         }
 #pragma unroll 1
-        for (u32 i = 0; i < P::kUnroll; i += kUnpackedBatch) {
+        for (u32 i = 0; i < P::kUnroll && first + i * kLanes < terms; i += kUnpackedBatch) {
           gather<kUnpackedBatch, 1, true>(buffers, first + i * kLanes, terms);
         }
       } else if (all_results && first + (kChunk - kLanes) < terms) {

@@ -15,7 +15,7 @@ THREADS = 256
 BLOCKS_PER_SM = 4  # all the blocks of a split reduction run at once
 
 _PACK_BYTES, _LINE_BYTES = 16, 128
-_TERMS_PER_LANE = 16  # with fewer, joining the lanes costs as much as reading
+_LOADS_PER_LANE = 16  # with fewer, joining the lanes costs as much as reading
 _LONE_INPUT_UNROLL = 2  # times a map's, which has a store in flight for each load
 _SHORT_RUN = 7  # elements that one thread reads by itself as fast as several would together
 _MOST_REPEATS = 4
@@ -81,7 +81,10 @@ def reduce_steps(loop: Loop, target: Target, reduces_innermost: bool) -> tuple[S
     gpu_threads = target.multiprocessors * target.threads_per_sm
 
     points = loop.unroll * (_LONE_INPUT_UNROLL if len(loop.reads) == 1 else 1)
-    points = 2 * points if _has_aligned_rows_of_bytes(loop) else min(points, _MOST_UNPACKED_POINTS)
+    if _has_aligned_rows_of_bytes(loop):
+        points, terms_per_load = 2 * points, _PACK_BYTES
+    else:
+        points, terms_per_load = min(points, _MOST_UNPACKED_POINTS), 1
 
     if results == 1:  # the same for every length, so that one kernel serves them all
         inner, slots, outer, repeats, unroll = THREADS, 1, 1, 1, points
@@ -89,7 +92,7 @@ def reduce_steps(loop: Loop, target: Target, reduces_innermost: bool) -> tuple[S
         run = loop.reduced[0].extent if reduces_innermost and loop.reduced else 1
         if run <= _SHORT_RUN:
             run = 1
-        worthwhile = _power_of_two(terms // _TERMS_PER_LANE)
+        worthwhile = _power_of_two(terms // (_LOADS_PER_LANE * terms_per_load))
         inner = min(THREADS, _power_of_two(run), max(worthwhile, SECTOR_BYTES // itemsize))
         # With few results, threads go to the terms as soon as a warp reads whole cache lines.
         plenty = results * inner >= gpu_threads
