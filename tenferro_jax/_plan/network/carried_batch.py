@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenferro_jax._plan.network.program import VALUE_NAME, Network, Value
+from tenferro_jax._plan.network.program import VALUE_NAME, Network, Value, needed_for
 from tenferro_jax._plan.network.small_steps import BUFFERS
 from tenferro_jax._plan.shapes import ceil_div, round_up
 from tenferro_jax._plan.steps import Buffer, Plan, Step, short_type
@@ -94,11 +94,8 @@ class _CarriedSteps:
     @cached_property
     def before(self) -> set[int]:
         """The other steps whose results the members need."""
-        needed, values = set(self.members), self._network.values
-        for number in reversed(range(len(values))):
-            if number in needed:
-                needed.update(*values[number].products)
-        return {number for number in needed - set(self.members) if values[number].products}
+        _, computed = needed_for(self._network.values, self.members)
+        return set(computed).difference(self.members)
 
     def _admits(self, value: Value) -> bool:
         if len(value.products) != 1 or self._label not in value.labels:

@@ -69,6 +69,22 @@ class Network:
         return replace(self, extents=(*self.extents, size), values=tuple(values))
 
 
+def needed_for(
+    values: Sequence[Value], wanted: Iterable[int], given: Collection[int] = ()
+) -> tuple[list[int], list[int]]:
+    """What `wanted` starts from, be it operands or `given`, and what is computed on the way."""
+    needed, operands, computed = set(wanted), [], []
+    for number in reversed(range(len(values))):
+        if number not in needed:
+            continue
+        if number in given or not values[number].products:
+            operands.append(number)
+        else:
+            computed.append(number)
+            needed.update(*values[number].products)
+    return operands[::-1], computed[::-1]
+
+
 class Builder:
     """Adds values to a network's, and cuts new networks out of them all."""
 
@@ -94,17 +110,7 @@ class Builder:
         self, results: Sequence[int], given: Collection[int] = ()
     ) -> tuple[Network, list[int]]:
         """What computes `results` with `given` as operands too, and its operands' numbers here."""
-        needed, operands, computed = set(results), [], []
-        for number in reversed(range(len(self.values))):
-            if number not in needed:
-                continue
-            if number in given or not self.values[number].products:
-                operands.append(number)
-            else:
-                computed.append(number)
-                needed.update(*self.values[number].products)
-        operands.reverse()
-        computed.reverse()
+        operands, computed = needed_for(self.values, results, given)
         new = {old: position for position, old in enumerate(operands + computed)}
         values = [self.values[number]._replace(products=()) for number in operands]
         for labels, dtype, products in (self.values[number] for number in computed):
