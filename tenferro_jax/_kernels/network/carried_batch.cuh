@@ -1,5 +1,5 @@
 // Many small contractions that all keep one batch index, in one launch. Tables say what they are,
-// so the compiled kernel depends on the type alone.
+// so two compiled variants for each type serve every network.
 //
 // A block takes a few entries of the batch through every step, a level of independent steps at a
 // time. A thread sums one element of a result for P::kEntriesPerThread entries.

@@ -1,5 +1,5 @@
 // Many small contractions, some of which need the results of others, in one launch. Tables say
-// what they are, so the compiled kernel depends on the types alone.
+// what they are, so a few compiled variants for each type serve every network.
 //
 // Each block does a part of one step, and waits until the steps that write its operands have
 // counted all their blocks as done. Blocks take their work by ticket, in the order of the steps:
