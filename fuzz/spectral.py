@@ -12,6 +12,11 @@ def adjoint(a: Any) -> Any:
     return anp.conj(anp.swapaxes(a, -1, -2))
 
 
+def weights(count: int, dtype: Any = float) -> np.ndarray:
+    """In place of the values, they tell each pair of vectors from the others."""
+    return np.linspace(1, 2, count, dtype=dtype)
+
+
 def _by_magnitude(method: str, a: np.ndarray) -> tuple[np.ndarray, ...]:
     """u, s and v. Eigenvalues keep their signs."""
     if method == "svd":

@@ -7,7 +7,7 @@ import autograd.numpy as anp
 import numpy as np
 
 import tenferro_jax as tj
-from fuzz import reference
+from fuzz import reference, spectral
 from fuzz.call import Call, Draw, Operand, single
 
 
@@ -98,8 +98,23 @@ def block_sparse(draw: Draw, dtype: str) -> Call:
     return single(f"sparse.einsum {spec}", [Operand(x.shape, dtype) for x in masks], run, expected)
 
 
+def _weighted_sectors(matrix: Any, mask: np.ndarray, widths: list[int]) -> Any:
+    """With `spectral.weights` in place of the singular values of each sector's block."""
+    rows, blocks = [], []
+    for columns in np.split(np.eye(sum(widths)), np.cumsum(widths)[:-1]):
+        rows.append(np.flatnonzero(mask[:, columns[0].argmax()]))
+        block = anp.dot(matrix[rows[-1]], columns.T)
+        weighted = spectral.with_values(block, spectral.weights(min(block.shape)), "svd")
+        blocks.append(anp.dot(weighted, columns))
+    return anp.concatenate(blocks)[np.argsort(np.concatenate(rows))]
+
+
 def symmetric(draw: Draw, dtype: str) -> Call:
-    """Fusing and splitting are undone again, so only the scaling of a leg remains."""
+    """A leg is scaled, and then fusing and splitting are undone again.
+
+    An SVD's values are replaced. Otherwise the reference would be blind to close values, which
+    magnify the rounding of a gradient through the factors.
+    """
     sparse, longest = tj.sparse, draw.scale**0.25
     sizes = [[draw.size(1, longest) for _ in range(3)] for _ in range(3)]
     legs = [sparse.Leg(dict(enumerate(x)), draw.chance(0.5), "Z3") for x in sizes]
@@ -113,13 +128,21 @@ def symmetric(draw: Draw, dtype: str) -> Call:
         x = sparse.fuse(sparse.scale(x, sparse.BlockTensor(s, vector.structure), axis), [(2, 0), 1])
         if method == "lq":  # on a tall matrix, its derivative inverts an ill-conditioned square
             right, _, left, *_ = sparse.split("ab->kb,ka", x, method=method, absorb="left")
+        elif method == "qr":
+            left, _, right, *_ = sparse.split("ab->ka,kb", x, method=method, absorb="right")
         else:
-            absorb = "right" if method == "qr" else "left"
-            left, _, right, *_ = sparse.split("ab->ka,kb", x, method=method, absorb=absorb)
+            left, values, right, *_ = sparse.split("ab->ka,kb", x, absorb=None)
+            weights = {q: spectral.weights(y.size, y.dtype) for q, y in values.blocks().items()}
+            left = sparse.scale(left, sparse.BlockTensor.from_blocks(weights), 0)
         return sparse.einsum("kca,kb->abc", sparse.unfuse(left, 1), right).todense()
 
     def expected(dense: Any, s: Any) -> Any:
-        return dense * mask * anp.reshape(s, [-1 if i == axis else 1 for i in range(3)])
+        scaled = dense * mask * anp.reshape(s, [-1 if i == axis else 1 for i in range(3)])
+        if method != "svd":
+            return scaled
+        a, b, c = mask.shape
+        matrix, allowed = (anp.swapaxes(x, 1, 2).reshape(a * c, b) for x in (scaled, mask))
+        return anp.swapaxes(_weighted_sectors(matrix, allowed, sizes[1]).reshape(a, c, b), 1, 2)
 
     operands = Operand(mask.shape, dtype, is_generic=True), Operand(vector.shape, dtype, (1, 2))
     return single(f"sparse.split {method} {sizes} {charge=} {axis=}", operands, run, expected)

@@ -13,7 +13,7 @@ from autograd.tracer import getval
 import tenferro_jax as tj
 from fuzz import spectral
 from fuzz.call import Call, Draw, Operand, Shape
-from fuzz.spectral import adjoint
+from fuzz.spectral import adjoint, weights
 
 _times = partial(jnp.matmul, precision="highest")
 # Among more values than this, two would too often be so close that rounding decides their order,
@@ -37,11 +37,6 @@ def _for_each(function: Callable[[Any], Sequence[Any]], a: Any) -> tuple[Any, ..
     return tuple(map(anp.stack, zip(*results, strict=True)))
 
 
-def _weights(count: int, dtype: Any = float) -> np.ndarray:
-    """They tell each pair of vectors from the others."""
-    return np.linspace(1, 2, count, dtype=dtype)
-
-
 def _as_svd(kind: str, factors: Sequence[Any]) -> Sequence[Any]:
     return factors if kind == "svd" else (factors[1], factors[0], factors[1].mT.conj())
 
@@ -51,7 +46,7 @@ def _weighted(kind: str, factors: Sequence[Any]) -> Sequence[Any]:
     if kind == "qr":
         return factors
     u, s, vh = _as_svd(kind, factors)
-    return _times(u * _weights(s.shape[-1], s.dtype), vh), s
+    return _times(u * weights(s.shape[-1], s.dtype), vh), s
 
 
 def _expected_weighted(kind: str, a: Any) -> Sequence[Any]:
@@ -59,7 +54,7 @@ def _expected_weighted(kind: str, a: Any) -> Sequence[Any]:
         return spectral.qr(a)
     s = spectral.values(a, kind)
     order = np.argsort(getval(s)) if kind == "eigh" else np.arange(len(s))
-    return spectral.with_values(a, _weights(len(s))[np.argsort(order)], kind), s[order]
+    return spectral.with_values(a, weights(len(s))[np.argsort(order)], kind), s[order]
 
 
 def _identities(kind: str, factors: Sequence[Any]) -> Sequence[Any]:
@@ -146,7 +141,7 @@ def _expected_split(options: dict[str, Any], a: Any) -> Sequence[Any]:
     kept = s[:rank] / anp.sqrt(anp.sum(s[:rank] ** 2)) if options["normalize"] else s[:rank]
     powers = options["absorb"] or (0, 0)
     signs = 1 if all(p % 1 == 0 for p in powers) and sum(powers) % 2 == 0 else np.sign(getval(kept))
-    f = _weights(bond)[:rank] * signs * anp.abs(kept) ** sum(powers)
+    f = weights(bond)[:rank] * signs * anp.abs(kept) ** sum(powers)
     f, kept = (anp.concatenate([x, np.zeros(n - rank)]) for x, n in ((f, len(s)), (kept, bond)))
     discarded = anp.sum((s * (np.arange(len(s)) >= rank)) ** 2) / anp.sum(s**2)
     return spectral.with_values(a, f, method), kept, np.int64(rank), discarded + _offset(a)
