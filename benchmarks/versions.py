@@ -69,19 +69,28 @@ def _child(first_on_path: list[str]) -> ProcessPoolExecutor:
     return child
 
 
-def main() -> None:
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.versions", description=__doc__)
-    parser.add_argument("other", type=Path, help="made by pip install --no-deps --target OTHER")
-    parser.add_argument("patterns", nargs="*", default=["*"], help="cases to run (default: all)")
-    parser.add_argument("--workloads", type=Path, default=WORKLOADS, metavar="FOLDER")
-    parser.add_argument("--on-device", action="store_true", help="leave out the call from Python")
+    add = parser.add_argument
+    add("other", type=Path, help="made by pip install --no-deps --target OTHER")
+    add("patterns", nargs="*", default=["*"], help="cases to run (default: all)")
+    add("--workloads", type=Path, default=WORKLOADS, metavar="FOLDER")
+    add("--on-device", action="store_true", help="leave out the call from Python")
+    add("--processes", type=int, default=1, metavar="N", help="for each version (default: 1)")
     arguments = parser.parse_intermixed_args()
+    if arguments.processes < 1:
+        parser.error("--processes must be 1 or more")
+    return arguments
+
+
+def main() -> None:
+    arguments = _parse_arguments()
     demo = Case("demo", "circuit", random_circuit(14, 8, np.random.default_rng(0))[0])
     cases = [x for x in (demo, *load_cases(arguments.workloads)) if x.matches(arguments.patterns)]
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    children = _child([]), _child([str(arguments.other.resolve())])
-    this, other = (job.result() for job in [child.submit(_start) for child in children])
+    children = list(map(_child, [[], [str(arguments.other.resolve())]] * arguments.processes))
+    this, other, *_ = (job.result() for job in [child.submit(_start) for child in children])
     if this == other:
         sys.exit(
             f"both are {this}. Install this one without --editable, and check {arguments.other}"
@@ -96,7 +105,8 @@ def main() -> None:
         turns = [
             [child.submit(_time, on_device).result() for child in children] for _ in range(_TURNS)
         ]
-        ours, theirs = map(median, zip(*turns, strict=True))
+        seconds = list(map(median, zip(*turns, strict=True)))
+        ours, theirs = geometric_mean(seconds[::2]), geometric_mean(seconds[1::2])
         ratios[case.kind].append(ours / theirs)
         cells = str(case), f"{1e3 * ours:.4f}", f"{1e3 * theirs:.4f}", f"{ours / theirs:.3f}"
         rows.append(dict(zip(columns, cells, strict=True)))
