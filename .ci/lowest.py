@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections import defaultdict
 from itertools import chain
 from pathlib import Path
 
@@ -12,5 +13,12 @@ requirements = chain(
     project["dependencies"],
     *project["optional-dependencies"].values(),
 )
-bounds = (re.match(r"([\w.-]+)[^;]*?>=\s*([\w.]+)", requirement) for requirement in requirements)
-print(*sorted({f"{bound[1]}=={bound[2]}" for bound in bounds if bound}), sep="\n")
+bounds = defaultdict(list)
+for requirement in requirements:
+    if bound := re.fullmatch(r"([\w.-]+)[^;]*?>=\s*([\d.]+)[^;]*(;.*|)", requirement):
+        name, version, marker = bound.groups()
+        bounds[name, marker].append(version)
+for (name, marker), versions in sorted(bounds.items()):
+    # An extra may raise a bound, and CI installs the extras.
+    version = max(versions, key=lambda text: list(map(int, text.split("."))))
+    print(f"{name}=={version}{marker}")
