@@ -125,7 +125,7 @@ def test_the_files_and_modules_that_a_page_names_exist(page):
 
 
 @pytest.mark.jax_free
-@every_page
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_a_pages_links_resolve(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
         file, _, anchor = link.partition("#")
