@@ -33,7 +33,7 @@ def test_the_gpu_tests_of_handlers_and_transfers_pass(tmp_path):
     )
     files = [f"tests/{name}" for name in names]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "tests.support.mock_cuda.plugin", *files],
+        [sys.executable, "-m", "pytest", "-qrs", "-p", "tests.support.mock_cuda.plugin", *files],
         cwd=ROOT,
         env={
             **os.environ,
@@ -45,3 +45,4 @@ def test_the_gpu_tests_of_handlers_and_transfers_pass(tmp_path):
         text=True,
     )
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
+    assert "needs a CUDA device" not in done.stdout

@@ -97,6 +97,7 @@ def pytest_sessionstart():
     with mock.patch.object(
         device, "local_gpus", lambda: [SimpleNamespace(compute_capability="9.0")]
     ):
+        device.local_capability.cache_clear()  # conftest.py has asked already
         device.local_capability()
     calls.load_cublas = lambda: None
     _devices.local_gpus = lambda: cpus
