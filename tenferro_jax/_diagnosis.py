@@ -125,7 +125,10 @@ def _package(name: str) -> Finding:
 def _autoray() -> Finding:
     finding = _package("autoray")
     if not finding.text.startswith("not found"):
-        switchable_autoray()
+        try:
+            switchable_autoray()
+        except ImportError as error:  # nothing else needs the newer one
+            return Finding(str(error))
     return finding
 
 

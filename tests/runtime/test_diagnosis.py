@@ -53,7 +53,7 @@ def test_each_missing_piece_is_named_with_its_fix(report, monkeypatch, tmp_path)
     assert lines["NVRTC"] == "PROBLEM: needs NVRTC. Run: pip install it"
     assert "Set TENFERRO_CACHE_DIR" in lines["kernel cache"]
     assert "pip install cotengra" in lines["cotengra"]
-    assert lines["autoray"].startswith("PROBLEM") and "autoray>=0.9.1" in lines["autoray"]
+    assert "PROBLEM" not in lines["autoray"] and "autoray>=0.9.1" in lines["autoray"]
     assert lines["self-check"].startswith("PROBLEM: a wrong result for the permutation")
 
 
