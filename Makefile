@@ -12,7 +12,7 @@ native = $(shell find $(1) -name build -prune -o -type f \
 	\( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \) -print)
 NATIVE := $(call native,ffi examples)
 
-.PHONY: demo test test-slow lint benchmark fuzz sanitize check-install
+.PHONY: demo test test-slow lint benchmark fuzz gpu-check check-install
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/contract_network.py $(ARGS)
@@ -31,9 +31,11 @@ benchmark: $(VENV)/installed
 fuzz: $(VENV)/installed
 	$(BIN)/python -m fuzz $(ARGS)
 
-# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
-sanitize: $(VENV)/installed
-	PYTHON=$(BIN)/python tests/sanitize.sh
+# The suite, the fuzzers and the sanitizer. It downloads nothing: without $(VENV) it uses $(PYTHON).
+gpu-check: INSTALLED = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	$(INSTALLED) -m pip install --quiet --no-index --no-build-isolation --no-deps --editable .
+	$(INSTALLED) -m tests.gpu_check $(ARGS)
 
 # Makes environments of its own, outside the checkout. Needs Python 3.12 or newer.
 check-install:

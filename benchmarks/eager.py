@@ -1,4 +1,4 @@
-"""Times eager calls: repeated ones on tiny arrays beside their JAX twins, and first ones."""
+"""Times eager calls: repeated ones on tiny arrays beside JAX's own, and first ones."""
 
 import argparse
 import os

@@ -11,15 +11,22 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from itertools import chain, count
+from math import inf
 from textwrap import indent
 
 from fuzz.architectures import can_run
-from fuzz.trial import Outcome, eager_trial, matrix_trial, trial
+from fuzz.trial import Outcome, accelerated_trial, eager_trial, loss_trial, matrix_trial, trial
 from tenferro_jax._runtime.device import local_capability
 
 _PROGRAMS_PER_SEED = 1_000_000
 _SECONDS_PER_PROGRAM = 90  # after which its process counts as hung or dead
 _GRACE_SECONDS = 10
+_TRIALS = {
+    "eager": eager_trial,
+    "accelerate": accelerated_trial,
+    "losses": loss_trial,
+    "matrices": matrix_trial,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,11 +40,14 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--seed", type=whole_number, default=int(time.time()), help="default: from the clock")
     add("--seconds", type=float, default=60, help="how long to draw programs (default: 60)")
+    add("--programs", type=whole_number, default=inf, metavar="COUNT", help="stop after so many")
     add("--replay", type=whole_number, nargs="+", metavar="NUMBER", help="run just these programs")
     add("--arch", type=capability, help="plan all for this one, such as sm_80 (default: drawn)")
     add("--workers", type=whole_number, default=0, help="processes (default: one for each core)")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--eager", action="store_true", help="draw chains of eager calls on block tensors")
+    add("--accelerate", action="store_true", help="draw jax.numpy programs on hard matrices")
+    add("--losses", action="store_true", help="draw derivatives at ties, zeros and the like")
     add(
         "--matrices",
         type=whole_number,
@@ -64,12 +74,14 @@ class Progress:
     deadline: float
     trial: Callable[..., Outcome] = trial
     enough_matrices: int | None = None
+    enough_programs: float = inf
     running: set[int] = field(default_factory=set)
     outcomes: list[Outcome] = field(default_factory=list)
 
     def goes_on(self) -> bool:
         checked = sum(len(outcome.matrices) for outcome in self.outcomes)
         is_enough = self.enough_matrices is not None and checked >= self.enough_matrices
+        is_enough |= len(self.outcomes) + len(self.running) >= self.enough_programs
         return time.monotonic() < self.deadline and not is_enough
 
 
@@ -131,7 +143,8 @@ def main() -> None:
             f"plans for sm_{arguments.arch} need more than this GPU has; choose another --arch"
         )
 
-    one = eager_trial if arguments.eager else trial if arguments.matrices is None else matrix_trial
+    family = next((name for name in _TRIALS if getattr(arguments, name)), "")
+    one = _TRIALS.get(family, trial)
     if arguments.replay:
         outcomes = [one(number, arguments.arch) for number in arguments.replay]
         for outcome in outcomes:
@@ -140,14 +153,15 @@ def main() -> None:
         workers = arguments.workers or len(os.sched_getaffinity(0))
         print(f"seed {arguments.seed}, {workers} processes, {arguments.seconds:g} s", flush=True)
         numbers = count(arguments.seed * _PROGRAMS_PER_SEED)
-        progress = Progress(numbers, time.monotonic() + arguments.seconds, one, arguments.matrices)
+        deadline = time.monotonic() + arguments.seconds
+        progress = Progress(numbers, deadline, one, arguments.matrices, arguments.programs)
         run_until_deadline(progress, workers, arguments.arch)
         outcomes = progress.outcomes
 
     summarise(outcomes)
     if failed := sorted(outcome.number for outcome in outcomes if outcome.fault):
         flags = f" --arch sm_{arguments.arch}" if arguments.arch else ""
-        flags += " --matrices" * (one is matrix_trial) + " --eager" * arguments.eager
+        flags += f" --{family}" if family else ""
         sys.exit(f"to replay: python -m fuzz{flags} --replay {' '.join(map(str, failed[:20]))}")
 
 

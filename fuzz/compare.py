@@ -1,6 +1,7 @@
 """Holding a program's results, element by element, to NumPy's in double precision."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +16,20 @@ _SHRINKING, _MOST_SHRINKINGS = 0.9, 30
 
 def fault_in(call: Call, inputs: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> str | None:
     """What is wrong with `results`, if anything."""
-    wide = _widened(call, inputs)
+    fault = _fault_against(_widened(call, inputs), call, inputs, results)
+    if fault and any(x.dtype in ("float64", "complex128") for x in results):
+        # A long sum of like terms rounds one way, in the reference too. LAPACK has no wider type.
+        with suppress(TypeError):
+            return _fault_against(_widened(call, inputs, np.longdouble), call, inputs, results)
+    return fault
+
+
+def _fault_against(
+    wide: Sequence[np.ndarray],
+    call: Call,
+    inputs: Sequence[np.ndarray],
+    results: Sequence[np.ndarray],
+) -> str | None:
     floats = [x.dtype for x in (*inputs, *results) if x.dtype.kind not in "biu"]
     eps = max(map(_epsilon, floats), default=0.0)
     for j, (actual, expected) in enumerate(zip(results, call.reference(*wide), strict=True)):
@@ -39,9 +53,9 @@ def fault_in(call: Call, inputs: Sequence[np.ndarray], results: Sequence[np.ndar
     return None
 
 
-def _widened(call: Call, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _widened(call: Call, inputs: Sequence[np.ndarray], real: type = np.float64) -> list[np.ndarray]:
     return [
-        x if operand.is_index else x.astype(np.result_type(x, np.float64))
+        x if operand.is_index else x.astype(np.result_type(x, real))
         for x, operand in zip(inputs, call.operands, strict=True)
     ]
 

@@ -82,8 +82,8 @@ class Problem:
 def draw_problem(number: int, longest: int = LONGEST_SIDE) -> Problem:
     draw = Draw(number, scale=0)
     dtype, kind = draw.choice(FLOATS), draw.choice(["svd", "svd", "svd", "qr", "eigh", "eigh"])
-    small, middling, large = pairwise([1, longest // 24, longest // 4, longest])
-    low, high = draw.choice([small, middling, middling, large, large])
+    small, medium, large = pairwise([1, longest // 24, longest // 4, longest])
+    low, high = draw.choice([small, medium, medium, large, large])
     is_large = high == longest
 
     def sides(low: int) -> Shape:

@@ -2,17 +2,20 @@
 
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import tenferro_jax as tj
+from fuzz.accelerated import check_program
 from fuzz.accuracy import fault_in_factors
 from fuzz.architectures import draw_capability, planning_for
 from fuzz.compare import fault_in, without_overflow
 from fuzz.eager import check_chain
+from fuzz.losses import check_loss
 from fuzz.lowered import kernels_in
 from fuzz.matrices import Problem, draw_problem
 from fuzz.program import GRAPH_OPTIONS, Program, draw_program
@@ -31,18 +34,34 @@ class Outcome(NamedTuple):
     matrices: tuple[tuple[str, ...], ...] = ()  # the traits of each one that was checked
 
 
-def trial(number: int, capability: int | None = None) -> Outcome:
-    outcome = Outcome(number, capability=capability or draw_capability(number))
-    try:
-        with jax.enable_x64(True), planning_for(outcome.capability), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Some donated buffers|Output seems independent")
-            program = draw_program(number)
-            outcome = outcome._replace(text=str(program))
-            lowered = program.traced().lower()
-            kernels = frozenset(kernels_in(lowered))
-            return outcome._replace(kernels=kernels, fault=fault_on_the_gpu(program, lowered))
-    except Exception:
-        return outcome._replace(fault=traceback.format_exc(limit=-3), raised=True)
+def _trial(check: Callable[[Outcome], Iterator[Outcome]]) -> Callable[..., Outcome]:
+    """From a check that yields what it knows so far, so that an exception loses none of that."""
+
+    @wraps(check)
+    def run(number: int, capability: int | None = None) -> Outcome:
+        outcomes = [Outcome(number, capability=capability or draw_capability(number))]
+        try:
+            with (
+                jax.enable_x64(True),
+                planning_for(outcomes[0].capability),
+                warnings.catch_warnings(),
+            ):
+                warnings.filterwarnings("ignore", "Some donated buffers|Output seems independent")
+                outcomes += check(outcomes[0])
+        except Exception:
+            return outcomes[-1]._replace(fault=traceback.format_exc(limit=-3), raised=True)
+        return outcomes[-1]
+
+    return run
+
+
+@_trial
+def trial(outcome: Outcome) -> Iterator[Outcome]:
+    program = draw_program(outcome.number)
+    yield (outcome := outcome._replace(text=str(program)))
+    lowered = program.traced().lower()
+    kernels = frozenset(kernels_in(lowered))
+    yield outcome._replace(kernels=kernels, fault=fault_on_the_gpu(program, lowered))
 
 
 def fault_on_the_gpu(program: Program, lowered: jax.stages.Lowered) -> str | None:
@@ -71,28 +90,36 @@ def _fault_on(
     return None
 
 
-def matrix_trial(number: int, capability: int | None = None) -> Outcome:
-    outcome = Outcome(number, capability=capability or draw_capability(number))
-    try:
-        with jax.enable_x64(True), planning_for(outcome.capability):
-            problem = draw_problem(number)
-            outcome = outcome._replace(text=str(problem), kernels=methods_of(problem))
-            lowered = jax.jit(problem.decompose).lower(*problem.types)
-            fault, checked = check_matrices(problem, lowered.compile(GRAPH_OPTIONS[problem.graphs]))
-            return outcome._replace(fault=fault, matrices=checked)
-    except Exception:
-        return outcome._replace(fault=traceback.format_exc(limit=-3), raised=True)
+@_trial
+def matrix_trial(outcome: Outcome) -> Iterator[Outcome]:
+    problem = draw_problem(outcome.number)
+    yield (outcome := outcome._replace(text=str(problem), kernels=methods_of(problem)))
+    lowered = jax.jit(problem.decompose).lower(*problem.types)
+    fault, checked = check_matrices(problem, lowered.compile(GRAPH_OPTIONS[problem.graphs]))
+    yield outcome._replace(fault=fault, matrices=checked)
 
 
-def eager_trial(number: int, capability: int | None = None) -> Outcome:
-    outcome = Outcome(number, capability=capability or draw_capability(number))
+@_trial
+def eager_trial(outcome: Outcome) -> Iterator[Outcome]:
     kept_on_device.clear()  # which may have been planned for another architecture
-    try:
-        with jax.enable_x64(True), planning_for(outcome.capability):
-            text, fault = check_chain(number)
-            return outcome._replace(text=text, fault=fault)
-    except Exception:
-        return outcome._replace(fault=traceback.format_exc(limit=-3), raised=True)
+    text, fault = check_chain(outcome.number)
+    yield outcome._replace(text=text, fault=fault)
+
+
+def _jitted(fn: Callable[..., Any], *args: Any) -> Any:
+    return jax.jit(fn)(*args)
+
+
+@_trial
+def accelerated_trial(outcome: Outcome) -> Iterator[Outcome]:
+    text, fault = check_program(outcome.number, _jitted)
+    yield outcome._replace(text=text, fault=fault)
+
+
+@_trial
+def loss_trial(outcome: Outcome) -> Iterator[Outcome]:
+    text, fault = check_loss(outcome.number, _jitted)
+    yield outcome._replace(text=text, fault=fault)
 
 
 def methods_of(problem: Problem) -> frozenset[str]:

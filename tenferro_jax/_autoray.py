@@ -1,10 +1,12 @@
 """Our kernels behind autoray, through which quimb, cotengra and symmray reach their arrays."""
 
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from contextvars import ContextVar
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -12,12 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tenferro_jax._accelerate.api import accelerate
 from tenferro_jax._accelerate.judge import FLOATS, MIN_BYTES
 from tenferro_jax._ops.contraction.functions import matmul, tensordot
 from tenferro_jax._ops.core.arguments import KINDS, flag
 from tenferro_jax._ops.core.jaxprs import byte_count
-from tenferro_jax._ops.core.sharding import is_sharded
-from tenferro_jax._ops.linalg.functions import eigh, qr, svd
+from tenferro_jax._ops.linalg.conventions import adjoint, hermitian_part
+from tenferro_jax._ops.linalg.derivatives.primitives import differentiable
+from tenferro_jax._ops.linalg.derivatives.spectrum import Rule
+from tenferro_jax._ops.linalg.functions import parse_broadening
 from tenferro_jax._ops.network.einsum import einsum
 from tenferro_jax._ops.transpose import transpose
 
@@ -48,25 +53,42 @@ _FUNCTIONS = {
     "transpose": _transpose,
 }
 
-# Each with the keywords that ask for what ours does anyway. autoray's SVD is thin by default.
-_DECOMPOSITIONS: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
-    "linalg.svd": (svd, {"full_matrices": False, "compute_uv": True, "hermitian": False}),
-    "linalg.qr": (qr, {"mode": "reduced"}),
-    "linalg.eigh": (eigh, {"symmetrize_input": True}),
-}
+_DECOMPOSITIONS = "linalg.svd", "linalg.qr", "linalg.eigh"
+# Unlike autoray's table it belongs to a thread, so no other thread's derivatives are approximate.
+_broadening: ContextVar[float | None] = ContextVar("broadening", default=None)
+_accelerated = cache(partial(accelerate, min_bytes=sys.maxsize))
 
 
 def _decompose(name: str, displaced: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    ours, keywords = _DECOMPOSITIONS[name]
-    takes = len(args) == 1 and _is_float_stack(args[0]) and kwargs.items() <= keywords.items()
-    return ours(*args) if takes else displaced(*args, **kwargs)
+    """The displaced function, with its own options and derivatives, made faster."""
+    # A function that the user has registered need not be one that `jit` can trace.
+    is_ours = bool(_open_blocks) and all(_open_blocks) and _is_jaxs(displaced)
+    call = _accelerated(displaced) if is_ours else displaced
+    results = call(*args, **kwargs)
+    a, broadening = args[0] if args else kwargs.get("a"), _broadening.get()
+    if broadening is None or name == "linalg.qr" or not isinstance(a, jax.core.Tracer):
+        return results
+    return _broadened(results, a, broadening)
 
 
-def _is_float_stack(a: Any) -> bool:
-    """Of a fixed shape, and not sharded, since ours would gather it."""
-    if not isinstance(a, jax.Array | np.ndarray) or a.dtype not in FLOATS:
-        return False
-    return a.ndim >= 2 and isinstance(a.size, int) and not is_sharded(jax.typeof(a))
+def _is_jaxs(function: Callable[..., Any]) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("jax.")
+
+
+def _broadened(results: Any, a: jax.Array, broadening: float) -> Any:
+    """Values alone divide by no gap, and full factors have no derivative, so those stay."""
+    if not isinstance(results, tuple) or a.dtype not in FLOATS:
+        return results
+    factors = jax.lax.stop_gradient(results)
+    if len(factors) == 2:
+        w, v = factors
+        rule = Rule("eigh", broadening=broadening)
+        factors = differentiable(rule, hermitian_part(a), (v, w, adjoint(v)))[1::-1]
+    elif factors[0].shape[-1] == factors[2].shape[-2]:
+        factors = differentiable(Rule("svd", broadening=broadening), a, factors)[:3]
+    else:
+        return results
+    return getattr(results, "_make", tuple)(factors)
 
 
 _lock = threading.Lock()
@@ -88,34 +110,38 @@ def switchable_autoray() -> ModuleType:
 
 
 @contextmanager
-def autoray_backend(*, decompositions: bool = True) -> Iterator[None]:
+def autoray_backend(
+    *, decompositions: bool = True, broadening: float | None = None
+) -> Iterator[None]:
     """Inside the block, quimb, cotengra and symmray contract and split JAX arrays on our kernels.
 
     autoray has one table, so this holds for every thread until the last block ends. A function
     that `jax.jit` has already traced stays as it was traced.
 
     Args:
-        decompositions: whether SVD, QR and eigh are ours too. The signs and phases of our vectors
-            may differ from JAX's. While any open block says False, they are not ours in any.
+        decompositions: whether SVD and QR are rewritten too, as by `accelerate`. While any open
+            block says False, they are not in any.
+        broadening: gives SVD and eigh the approximate, finite derivatives of `linalg.svd` in place
+            of JAX's. It holds for this thread.
     """
     decompositions = flag("autoray_backend", "decompositions", decompositions)
-    autoray = switchable_autoray()
+    broadening = parse_broadening("autoray_backend", broadening)
+    autoray, token = switchable_autoray(), _broadening.set(broadening)
     try:
         with _lock:
             _open_blocks.append(decompositions)
             _update_table(autoray)
         yield
     finally:
+        _broadening.set(None if token.old_value is token.MISSING else token.old_value)
         with _lock:
             _open_blocks.remove(decompositions)
             _update_table(autoray)
 
 
 def _update_table(autoray: ModuleType) -> None:
-    """Registers what the open blocks ask for, and puts back what they no longer do."""
-    wanted = set(_FUNCTIONS if _open_blocks else ())
-    if _open_blocks and all(_open_blocks):
-        wanted.update(_DECOMPOSITIONS)
+    """Registers ours for the first open block, and puts the others back after the last."""
+    wanted = {*_FUNCTIONS, *_DECOMPOSITIONS} if _open_blocks else set()
     for name in _displaced.keys() - wanted:
         autoray.register_function("jax", name, _displaced.pop(name))
     for name in wanted - _displaced.keys():
@@ -125,13 +151,19 @@ def _update_table(autoray: ModuleType) -> None:
 
 
 def name_the_backend() -> None:
-    """Makes `backend="tenferro_jax"` mean jax.numpy with our contractions. Nothing else changes.
-
-    Decompositions stay JAX's, because a name has no keyword by which to keep JAX's signs.
-    """
+    """Makes `backend="tenferro_jax"` mean autoray's "jax" with our contractions."""
     with suppress(ImportError):
         from autoray.autoray import register_function, register_module_alias
 
-        register_module_alias("tenferro_jax", "jax.numpy")
+        register_module_alias("tenferro_jax", f"{__name__}.jax_functions")
         for name, function in _FUNCTIONS.items():
             register_function("tenferro_jax", name, function)
+
+
+def __getattr__(name: str) -> Any:
+    """autoray follows a module alias as a path of attributes."""
+    if name != "jax_functions":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import autoray
+
+    return autoray.get_namespace("jax")

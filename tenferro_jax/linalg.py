@@ -1,5 +1,27 @@
-"""SVD, QR and eigh, of stacks of equal matrices and of lists of unequal ones."""
+"""Decompositions and functions of matrices, in stacks of equal ones or lists of unequal ones."""
 
-from tenferro_jax._ops.linalg.functions import eigh, grouped_eigh, grouped_qr, grouped_svd, qr, svd
+from tenferro_jax._ops.linalg.functions import (
+    eigh,
+    eigvalsh,
+    grouped_eigh,
+    grouped_qr,
+    grouped_svd,
+    hermitian_function,
+    polar,
+    qr,
+    svd,
+    svdvals,
+)
 
-__all__ = ["eigh", "grouped_eigh", "grouped_qr", "grouped_svd", "qr", "svd"]
+__all__ = [
+    "eigh",
+    "eigvalsh",
+    "grouped_eigh",
+    "grouped_qr",
+    "grouped_svd",
+    "hermitian_function",
+    "polar",
+    "qr",
+    "svd",
+    "svdvals",
+]

@@ -27,6 +27,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="0/1", help="I/N runs every Nth test, from the Ith")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    first, step = map(int, config.getoption("shard").split("/"))
+    items[:] = items[first::step]
+
+
 def pytest_configure():
     if os.environ.get("TENFERRO_REQUIRE_GPU") == "1" and not backends.has_gpu():
         pytest.exit("TENFERRO_REQUIRE_GPU=1, but JAX finds no CUDA device", returncode=1)

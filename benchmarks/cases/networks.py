@@ -1,4 +1,4 @@
-"""Networks of five kinds, drawn from a seed. Most have many middling steps, so latency counts."""
+"""Networks of five kinds, drawn from a seed. Most have many short steps, so latency counts."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -25,7 +25,7 @@ def _matrix_sides(draw: Draw) -> Shape:
 def _sides(draw: Draw) -> Shape:
     """Batch, M, N and K."""
     scale, size = draw.scale, draw.size
-    kind = draw.choice([*["skinny", "matrix", "middling"] * 3, *["long sum", "batch", "small"] * 2])
+    kind = draw.choice([*["skinny", "matrix", "medium"] * 3, *["long sum", "batch", "small"] * 2])
     if kind == "skinny":
         n, k = size(1, 64), size(1, 64)
         return 1, size(scale / 4, scale * 2) // max(n, k), n, k
@@ -37,7 +37,7 @@ def _sides(draw: Draw) -> Shape:
         return max(2, size(scale / 4, scale) // max(m * k, n * k, m * n)), m, n, k
     if kind == "matrix":
         return _matrix_sides(draw)
-    if kind == "middling":  # both memory and the tensor cores are busy: the streamed kernel
+    if kind == "medium":  # both memory and the tensor cores are busy: the streamed kernel
         n, k = size(48, 110), size(48, 110)
         return 1, 8 * scale // max(n, k), n, k
     return draw.choice([1, 1, 5]), size(1, 128), size(1, 64), draw.choice([0, *[size(1, 128)] * 4])

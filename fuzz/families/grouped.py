@@ -1,5 +1,6 @@
 """Grouped products and block-sparse tensors."""
 
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -89,7 +90,7 @@ def block_sparse(draw: Draw, dtype: str) -> Call:
     structures, masks = list(map(structure, terms)), list(map(mask, terms))
 
     def run(*dense: Any) -> Any:
-        tensors = map(tj.sparse.BlockTensor.from_dense, dense, structures)
+        tensors = map(partial(tj.sparse.BlockTensor.from_dense, project=True), dense, structures)
         return tj.sparse.einsum(spec, *tensors).todense()
 
     def expected(*dense: Any) -> Any:
@@ -124,7 +125,7 @@ def symmetric(draw: Draw, dtype: str) -> Call:
     vector = sparse.BlockTensor.from_blocks({(q,): np.ones(n) for q, n in enumerate(sizes[axis])})
 
     def run(dense: Any, s: Any) -> Any:
-        x = sparse.BlockTensor.from_dense(dense, sparse.structure(legs, charge))
+        x = sparse.BlockTensor.from_dense(dense, sparse.structure(legs, charge), project=True)
         x = sparse.fuse(sparse.scale(x, sparse.BlockTensor(s, vector.structure), axis), [(2, 0), 1])
         if method == "lq":  # on a tall matrix, its derivative inverts an ill-conditioned square
             right, _, left, *_ = sparse.split("ab->kb,ka", x, method=method, absorb="left")

@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 import autograd.numpy as anp
+import jax
 import jax.numpy as jnp
 import numpy as np
 from autograd.tracer import getval
@@ -107,6 +108,30 @@ def lists(draw: Draw, dtype: str) -> Call:
     kind = draw.choice(["svd", "qr", "eigh"])
     shapes = [_sides(draw, kind, draw.scale**0.37) for _ in range(draw.size(1, 5))]
     return _whole(draw, f"grouped_{kind}", kind, shapes, dtype)
+
+
+def _expected_function(name: str, a: Any) -> Sequence[Any]:
+    kind = "svd" if name in ("svdvals", "polar") else "eigh"
+    s = spectral.values(a, kind)
+    if name == "polar":
+        u = spectral.with_values(a, np.ones(len(s)), kind)
+        return u, anp.dot(adjoint(u), a)
+    if name == "hermitian_function":
+        return (spectral.with_values(a, anp.sin(s / 4), kind),)
+    return (s[np.argsort(getval(s))] if kind == "eigh" else s,)
+
+
+def function(draw: Draw, dtype: str) -> Call:
+    name = draw.choice(["svdvals", "polar", "eigvalsh", "hermitian_function"])
+    batch, kind = draw.choice([(), (3,)]), "svd" if name in ("svdvals", "polar") else "eigh"
+    shape = batch + _sides(draw, kind, (draw.scale / prod(batch)) ** 0.42)
+    rest = [lambda w: jnp.sin(w / 4)] * (name == "hermitian_function")
+    return Call(
+        f"linalg.{name}",
+        (Operand(shape, dtype, is_generic=True),),
+        lambda a: tuple(jax.tree.leaves(getattr(tj.linalg, name)(a, *rest))),
+        partial(_for_each, partial(_expected_function, name)),
+    )
 
 
 def _split_options(draw: Draw, method: str, sides: Sequence[int]) -> dict[str, Any]:

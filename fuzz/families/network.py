@@ -41,7 +41,7 @@ def graph(draw: Draw, dtype: str) -> Call:
     return _einsum(["".join(draw.shuffled(term)) for term in terms], output, extents, dtypes)
 
 
-def middling(draw: Draw, dtype: str) -> Call:
+def medium(draw: Draw, dtype: str) -> Call:
     """A thin tensor absorbs others, in steps of some million products that share a launch."""
     count, longest = draw.integer(3, 6), max(4, round(draw.scale**0.5 / 2.5))
     extents = {"t": draw.integer(9, 32), "z": draw.choice([1, 1, 2])}

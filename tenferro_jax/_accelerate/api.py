@@ -36,8 +36,8 @@ def accelerate(
 
     Args:
         min_bytes: a product or permutation that reads and writes less than this is left to XLA.
-        decompositions: whether to rewrite SVD, QR and eigh. The signs and phases of our vectors
-            may differ from JAX's.
+        decompositions: whether to rewrite SVD and QR. The signs and phases of singular vectors may
+            differ from JAX's on a GPU, as JAX's own do between platforms.
         precision: "emulated" lets products that ask for full single precision be emulated on the
             tensor cores, as in `contract`. Those that allow TF32 keep it, since it is faster.
     """

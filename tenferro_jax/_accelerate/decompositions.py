@@ -1,10 +1,12 @@
-"""JAX's SVD, QR and eigh: which become ours, and how.
+"""JAX's SVD and QR: which become ours, and how.
 
-A gradient may decompose a matrix a second time, and is wrong unless it gets the same vectors. So
-the method depends on the matrix's type and on the program as a whole, not on the equation's place.
+A program may combine the factors of two calls on one matrix, as a gradient does that decomposes it
+again, and is wrong unless both find the same vectors. So the method depends on the matrix's type
+and on the program as a whole, not on the equation's place.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -12,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from tenferro_jax._accelerate.graph import (
     DECOMPOSITIONS,
@@ -23,18 +25,21 @@ from tenferro_jax._accelerate.graph import (
     has_directives,
     hides_functions,
 )
+from tenferro_jax._accelerate.higher_order import bind_unchanged
 from tenferro_jax._accelerate.judge import FLOATS, Ranks, Rules, is_unusual
 from tenferro_jax._accelerate.verdicts import Verdict, verdict_on
-from tenferro_jax._ops.core.jaxprs import bodies
+from tenferro_jax._ops.core.jaxprs import bodies, equations
 from tenferro_jax._ops.core.sharding import may_be_sharded
-from tenferro_jax._ops.linalg.conventions import adjoint
-from tenferro_jax._ops.linalg.derivatives import Rule
-from tenferro_jax._ops.linalg.differentiable import differentiable
-from tenferro_jax._ops.linalg.functions import eigh, qr
-from tenferro_jax._ops.linalg.primitive import leading
+from tenferro_jax._ops.linalg.conventions import adjoint, scale_of, standard_promotion
+from tenferro_jax._ops.linalg.derivatives.primitives import (
+    differentiable_qr,
+    differentiable_truncation,
+)
+from tenferro_jax._ops.linalg.derivatives.spectrum import Rule
+from tenferro_jax._ops.linalg.primitive import decompose, leading
 from tenferro_jax._plan.linalg.choose import plan_decompositions
 from tenferro_jax._plan.linalg.library import LibraryMethod
-from tenferro_jax._plan.linalg.problem import Kind, Stack
+from tenferro_jax._plan.linalg.problem import Stack
 from tenferro_jax._runtime.device import current_target
 
 _BATCHED_SVD_SIDE = 32  # up to which JAX decomposes a whole stack in one call to cuSOLVER
@@ -80,12 +85,34 @@ def _extent_read(value: Variable, axis: int) -> int:
     return max(extents, default=0)
 
 
+def may_mix(jaxpr: Jaxpr) -> bool:
+    return sum(x.primitive in DECOMPOSITIONS for x in equations(jaxpr)) > 1
+
+
+def left_to_jax(jaxpr: Jaxpr, outer: Verdict | None = None) -> frozenset[tuple[Any, ...]]:
+    """The calls of a rewritten program whose vectors are still JAX's."""
+    left: set[tuple[Any, ...]] = set()
+    for equation in jaxpr.eqns:
+        verdict = verdict_on(equation) or outer
+        if equation.primitive not in DECOMPOSITIONS:
+            left.update(*(left_to_jax(body, verdict) for body in bodies(equation)))
+        elif len(equation.outvars) > 1 and not (verdict and verdict.rewritten):
+            left.add(_family(equation))
+    return frozenset(left)
+
+
+def _family(equation: JaxprEqn) -> tuple[Any, ...]:
+    """It is the same for a matrix, its transpose and a stack that holds it."""
+    matrix: Any = equation.invars[0].aval
+    return equation.primitive, frozenset(matrix.shape[-2:]), matrix.dtype
+
+
 def _rank(node: GraphNode, rules: Rules) -> int:
     """How many values or vectors must be right. Above the shorter side, thin factors won't do."""
     matrix, params = node.inputs[0].aval, node.equation.params
     rows, columns = matrix.shape[-2:]
-    if node.equation.primitive is not lax.linalg.svd_p:
-        return rows if params.get("full_matrices") else min(rows, columns)
+    if node.equation.primitive is lax.linalg.qr_p:
+        return rows if params["full_matrices"] else min(rows, columns)
     extent = (max if params["full_matrices"] and params["compute_uv"] else min)(rows, columns)
     return min(extent, rules.ranks.get(_type(matrix), extent))
 
@@ -94,6 +121,8 @@ def judge_decomposition(node: GraphNode, rules: Rules) -> Verdict:
     equation, matrix, params = node.equation, node.inputs[0].aval, node.equation.params
     if not rules.decompositions or verdict_on(equation) is Verdict.TURNED_OFF:
         return Verdict.TURNED_OFF
+    if equation.primitive is lax.linalg.eigh_p:
+        return Verdict.ACCURACY
     if matrix.dtype not in FLOATS:
         return Verdict.DTYPE
     if matrix.weak_type or is_unusual(matrix) or has_directives(equation):
@@ -108,17 +137,17 @@ def judge_decomposition(node: GraphNode, rules: Rules) -> Verdict:
         or params.get("pivoting")
     ):
         return Verdict.OPTIONS
-    if (rank := _rank(node, rules)) > stack.shorter:
-        return Verdict.FULL_MATRICES
     if rules.auto_sharded:
         return Verdict.AUTO_SHARDED
     if may_be_sharded(matrix):
         return Verdict.EXPLICIT_MESH
-    return _judge_speed(stack, rank)
+    verdict = _judge_speed(stack, _rank(node, rules))
+    is_mixed = verdict.rewritten and len(node.outputs) > 1 and _family(equation) in rules.left
+    return Verdict.MIXED if is_mixed else verdict
 
 
 def _judge_speed(stack: Stack, rank: int) -> Verdict:
-    if stack.kind != "svd":
+    if stack.kind == "qr":
         return Verdict.GROUPED if _gets_our_kernels(stack) else Verdict.CUSOLVER
     if stack.longer <= _TINY_SIDE and stack.batch > _HUGE_BATCH:
         return Verdict.TINY_MATRICES
@@ -132,36 +161,52 @@ def _gets_our_kernels(stack: Stack) -> bool:
     return not any(isinstance(step.kernel, LibraryMethod) for step in steps)
 
 
-def decomposed(node: GraphNode, rules: Rules, a: jax.Array) -> Sequence[jax.Array]:
-    """The equation's results, in its order and shapes."""
-    kind = DECOMPOSITIONS[node.equation.primitive]
-    if kind == "qr":
-        return qr(a)
-    if kind == "eigh":
-        a = _mirrored(a, node.equation.params["lower"])
-        w, v = eigh(lax.stop_gradient(a))
-        return _with_jax_derivatives(kind, a, v, w, adjoint(v))[:2]
-    u, s, vh = _with_jax_derivatives(kind, a, *leading(kind, a, _rank(node, rules))[:3])
-    return [_padded(x, y.aval.shape) for x, y in zip((s, u, vh), node.outputs, strict=False)]
-
-
-def _with_jax_derivatives(
-    kind: Kind, a: jax.Array, u: jax.Array, s: jax.Array, vh: jax.Array
+def decomposed(
+    node: GraphNode, rules: Rules, rewritten_call: Callable[..., Any], a: jax.Array
 ) -> Sequence[jax.Array]:
-    """Ours drop a term where values nearly tie, which would change a program's gradient."""
-    rule = Rule(kind, may_truncate=s.shape[-1] < min(a.shape[-2:]), finite_at_ties=False)
-    return differentiable(rule, a, u, s, vh, jnp.zeros(s.shape[:-1], s.dtype))[:3]
+    """The equation's results. Their derivative is JAX's own rule, which is rewritten in turn."""
+    equation, rank = node.equation, _rank(node, rules)
+
+    # JAX drops a custom rule from a loop after the first derivative. Then our own rules serve.
+    @jax.custom_jvp
+    @standard_promotion()
+    def ours(a: jax.Array) -> list[jax.Array]:
+        is_qr = equation.primitive is lax.linalg.qr_p
+        factors = _qr(a, rank) if is_qr else _svd(a, rank, equation.params["compute_uv"])
+        return [_padded(x, y.aval.shape) for x, y in zip(factors, node.outputs, strict=False)]
+
+    def jvp_rule(primals: Any, tangents: Any) -> Any:
+        return jax.jvp(lambda a: list(bind_unchanged(equation, a)), primals, tangents)
+
+    ours.defjvp(partial(rewritten_call, jvp_rule))
+    return ours(a)
 
 
-def _mirrored(a: jax.Array, lower: bool) -> jax.Array:
-    """JAX's primitive reads one triangle and the diagonal's real part. The rest may be NaN."""
-    row, column = (lax.broadcasted_iota(jnp.int32, a.shape, a.ndim - back) for back in (2, 1))
-    mirrored = jnp.where(row > column if lower else row < column, a, adjoint(a))
-    return jnp.where(row == column, a.real.astype(a.dtype), mirrored)
+def _qr(a: jax.Array, rank: int) -> Sequence[jax.Array]:
+    scales = scale_of(a, -2)  # so that a tiny column keeps its direction
+    q, r = decompose("qr", [a / scales], stands_in="factors")[0]
+    q, r = differentiable_qr(a, q, r * scales)
+    return _completed(q, rank), r
+
+
+def _svd(a: jax.Array, rank: int, has_vectors: bool) -> Sequence[jax.Array]:
+    keep = min(rank, *a.shape[-2:])
+    found = leading("svd", a, keep, stands_in="factors" if has_vectors else "values")
+    rule = Rule("svd", may_truncate=keep < min(a.shape[-2:]))
+    u, s, vh, *_ = differentiable_truncation(rule, a, found, keep, jnp.full(a.shape[:-2], keep))
+    return s, _completed(u, rank), adjoint(_completed(adjoint(vh), rank))
+
+
+def _completed(vectors: jax.Array, rank: int) -> jax.Array:
+    """To a unitary matrix, if more are read. The reflectors of a Q are those that made it."""
+    *_, rows, count = vectors.shape
+    if count >= min(rank, rows):
+        return vectors
+    return jnp.concatenate([vectors, lax.linalg.qr(vectors)[0][..., count:]], -1)
 
 
 def _padded(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Nothing reads the padding, so XLA removes it."""
+    """Below a complete QR's triangle it is zero. Otherwise nothing reads it."""
     if x.shape == shape:
         return x
     return jnp.pad(x, [(0, whole - part) for whole, part in zip(shape, x.shape, strict=True)])

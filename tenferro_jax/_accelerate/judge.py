@@ -32,6 +32,8 @@ class Rules(NamedTuple):
     min_bytes: int
     decompositions: bool = True
     ranks: Ranks = MappingProxyType({})
+    # The kinds and matrices of which the program leaves some decomposition to JAX.
+    left: frozenset[tuple[Any, ...]] = frozenset()
     auto_sharded: bool = False  # XLA's partitioner decides where arrays live
     emulates: bool = False  # products at full single precision may be emulated
 

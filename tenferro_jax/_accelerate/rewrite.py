@@ -1,5 +1,6 @@
 """Tracing a jaxpr again, with our products, permutations and decompositions where they pay."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from jax.extend.core import Jaxpr, primitives
 
 from tenferro_jax._accelerate import higher_order
 from tenferro_jax._accelerate.chains import Chain
-from tenferro_jax._accelerate.decompositions import decomposed, ranks_read
+from tenferro_jax._accelerate.decompositions import decomposed, left_to_jax, may_mix, ranks_read
 from tenferro_jax._accelerate.dots import Dot
 from tenferro_jax._accelerate.graph import Graph, GraphNode, Variable, holds_work, names_shardings
 from tenferro_jax._accelerate.judge import Rules
@@ -42,6 +43,11 @@ class Rewriter:
         """`fn(*args)`, rewritten. Whatever is not an array passes through untraced."""
         closed, arrays, results = trace_arrays(fn, args, {})
         rules = self.rules._replace(ranks=ranks_read(closed.jaxpr) if is_program else {})
+        if is_program and may_mix(closed.jaxpr):
+            # A trial that rewrites nothing else shows which decompositions would be left.
+            trial = replace(self, rules=rules._replace(min_bytes=sys.maxsize))
+            body = partial(trial.evaluate, closed.jaxpr, closed.consts)
+            rules = rules._replace(left=left_to_jax(jax.make_jaxpr(body)(*arrays).jaxpr))
         # A rule may be transposed, which a name cannot.
         unnamed = replace(self, rules=rules, names=False)
         return results.filled(unnamed.evaluate(closed.jaxpr, closed.consts, *arrays))
@@ -101,7 +107,7 @@ class _Evaluation:
         elif node in self._schedule.decompositions:
             verdict = self._schedule.decompositions[node]
             if verdict.rewritten:
-                bind = partial(decomposed, node, self._rewriter.rules)
+                bind = partial(decomposed, node, self._rewriter.rules, self._rewriter.call)
         elif rule := higher_order.RULES.get(name_of(equation)):
             if holds_work(equation, self._rewriter.rules.min_bytes):
                 bind = partial(rule, self._rewriter, equation)
@@ -170,7 +176,7 @@ class _Evaluation:
             else:
                 arrays = [x.conj() if f.conj else x for x, f in zip(arrays, leaves, strict=True)]
                 arrays = [_widened_if_small(x, dtype) for x in arrays]
-                result = contract_network(arrays, equation, chain.path(), dtype, compute)
+                result = contract_network(arrays, equation, chain.path(), dtype, compute, True)
             if self._rewriter.names:
                 result = higher_order.named_as_dot(result, node.equation)
             return result.reshape(self._schedule.stored_view(product.result).shape)

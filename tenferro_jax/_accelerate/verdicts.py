@@ -35,7 +35,8 @@ class Verdict(Enum):
     TURNED_OFF = False, "decompositions=False"
     CUSOLVER = False, "cuSOLVER is as fast on such matrices"
     TINY_MATRICES = False, "a huge stack of tiny matrices, which cuSOLVER takes at once"
-    FULL_MATRICES = False, "it needs more than the thin factors"
+    ACCURACY = False, "ours is less accurate on values near zero"
+    MIXED = False, "its factors could be combined with those of a call that is left"
     OPTIONS = False, "it names an algorithm, a subset or pivoting"
     EXPLICIT_MESH = False, "outside shard_map, ours would gather a sharded stack"
 

@@ -7,9 +7,17 @@ from math import prod
 
 from tenferro_jax._codegen.index_maps import index_map, thread_map_members
 from tenferro_jax._codegen.scalars import OPTIONS, ProgramWriter
-from tenferro_jax._codegen.source import Launch, Members, instantiate, launch_of, storage_type
+from tenferro_jax._codegen.source import (
+    Launch,
+    Members,
+    c_type,
+    instantiate,
+    launch_of,
+    storage_type,
+)
 from tenferro_jax._plan.elementwise import map as map_plan
 from tenferro_jax._plan.elementwise import reduce as reduce_plan
+from tenferro_jax._plan.elementwise.ldexp import Ldexp
 from tenferro_jax._plan.elementwise.loop import Loop
 from tenferro_jax._plan.elementwise.map import Map, TiledMap
 from tenferro_jax._plan.elementwise.reduce import Reduce
@@ -17,6 +25,7 @@ from tenferro_jax._plan.shapes import ceil_div
 from tenferro_jax._plan.tiling.shared_layout import SharedLayout
 from tenferro_jax._plan.tiling.thread_map import ThreadMap
 from tenferro_jax._plan.tiling.tiles import Layout, Mode, size_of
+from tenferro_jax._scalar import real_dtype
 
 
 def _offset(layouts: Mapping[str, Layout], strides: Sequence[int], wide: bool = False) -> str:
@@ -146,3 +155,16 @@ def tiled_map_launch(kernel: TiledMap) -> Launch:
     }
     launch, grid = _loop_launch("tiled_map", writer), size_of(kernel.grid)
     return launch(members, grid=grid, blocks_per_sm=3, shared_bytes=kernel.shared_bytes)
+
+
+@launch_of.register
+def ldexp_launch(kernel: Ldexp) -> Launch:
+    real = real_dtype(kernel.dtype)
+    return instantiate(
+        "elementwise/ldexp.cuh",
+        {"kThreads": 512, "Real": c_type(real)},
+        {"exponent": "const i32*", "x": "P::Real*", "size": "u64"},
+        kernel.blocks,
+        function="scale_in_place",
+        constants=(struct.pack("Q", kernel.size * kernel.dtype.itemsize // real.itemsize),),
+    )

@@ -50,6 +50,7 @@ def small_launch(kernel: small.SmallKernel) -> Launch:
         "kKind": get_args(Kind).index(kernel.kind),
         "kScratchBytes": small.scratch_bytes(wide.itemsize),
         "kToleranceBits": _TOLERANCE_BITS[real_dtype(kernel.dtype).itemsize],
+        "kKeepsSigns": kernel.keeps_signs,
     }
     return instantiate(
         "linalg/small.cuh",
@@ -86,6 +87,7 @@ def group_launch(kernel: GroupKernel) -> Launch:
         constants.append(struct.pack("dI4x", tolerance, kernel.is_second_pass))
     elif stage is Stage.STORE:
         scratch = 3 * PANEL * wide.itemsize
+        members["kKeepsSigns"] = kernel.keeps_signs
 
     return instantiate(
         f"linalg/{stage.header}.cuh",

@@ -1,7 +1,7 @@
 """Remembering plans within a number of bytes, since one may hold ten blocks or a million."""
 
 from collections.abc import Callable
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import cache, wraps
 from types import NoneType
 from typing import Any, ParamSpec, TypeVar, cast
@@ -56,7 +56,7 @@ def _bytes_of(value: Any) -> int:
         elif (size := getattr(value, "nbytes", None)) is not None:
             total += size
         elif is_dataclass(value):
-            waiting += vars(value).values()
+            waiting += (getattr(value, field.name) for field in fields(value))
     return total
 
 

@@ -124,6 +124,7 @@ class LinalgModel(NamedTuple):
     batched_matrix: float = 0.02e-6
     qr_column: float = 5e-6
     qr_products: float = 4
+    unblocked_qr_flop: float = 1e-9  # one thread block takes a whole matrix
     cholesky_column: float = 2e-6
     jacobi_column: float = 24e-6
     eigh_column: float = 9e-6

@@ -23,7 +23,7 @@ class Leaf(Enum):
 
 @dataclass(frozen=True, eq=False)
 class ScalarOp:
-    name: str  # of its twin in jax.lax
+    name: str  # of the same op in jax.lax
     kinds: str  # the NumPy kinds that it takes: b, i, f, c
     cuda: str  # {0}, {1}, ... are the arguments, and {type} is the result's type
     # For each argument: (its tangent, the result, *arguments) -> its part of the result's tangent.

@@ -1,4 +1,4 @@
-"""The scalar ops. Each row gives an op's dtypes, CUDA code, twin in jax.lax and derivatives.
+"""The scalar ops. Each row gives an op's dtypes, CUDA code, name in jax.lax and derivatives.
 
 A row is all that `fuse` needs. The functions named in the CUDA code are in math.cuh, or are
 CUDA's own. Derivatives follow JAX's conventions, at ties and for complex numbers too.

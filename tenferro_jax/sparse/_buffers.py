@@ -28,7 +28,7 @@ from tenferro_jax._ops.core.padded import (
 from tenferro_jax._ops.grouped import on_host
 from tenferro_jax._ops.grouped.moves import move_blocks
 from tenferro_jax._ops.grouped.padded import padded_move
-from tenferro_jax._ops.linalg.conventions import namespace
+from tenferro_jax._ops.linalg.conventions import constant, namespace, nan_where
 from tenferro_jax._plan.grouped.moves import Moves
 from tenferro_jax._runtime.device import local_capability
 from tenferro_jax.sparse import _layouts
@@ -213,3 +213,43 @@ def block_list(buffer: AnyArray, structure: Structure) -> list[AnyArray]:
     if isinstance(buffer, np.ndarray):
         return list(map(np.reshape, np.split(buffer, structure.offsets[1:]), shapes))
     return move_blocks([buffer], _layouts.listing(structure), shapes) if shapes else []
+
+
+_ROUNDINGS = 128  # of the largest entry, that a gate made by a dense decomposition may have outside
+
+
+def nothing_dropped(op: str, array: Any, structure: Structure, data: Any) -> Any:
+    """`data`, which holds the array's blocks."""
+    moves = _layouts.densifying(structure)
+    if not isinstance(array, jax.core.Tracer):
+        array, ones = np.asarray(array), np.ones(structure.size, bool)
+        stray = _stray(array, on_host.moved(ones, moves, array.size).reshape(array.shape))
+        if stray.any():
+            raise ValueError(_message(op, array, structure, np.argwhere(stray)[0].tolist()))
+        return data
+    if array.dtype.kind not in "fc":
+        raise TypeError(
+            f"{op}: a traced array of {array.dtype} cannot be checked for entries outside the "
+            "blocks. Pass project=True to drop any."
+        )
+    is_inside = move_blocks([jnp.ones(structure.size, bool)], moves, [array.shape])[0]
+    return nan_where(_stray(constant(array), is_inside).any(), data)
+
+
+def _stray(array: Any, is_inside: Any) -> Any:
+    xp, sizes = namespace(array), abs(array)
+    noise = _ROUNDINGS * np.finfo(array.dtype).eps if array.dtype.kind in "fc" else 0
+    return ~is_inside & ~(sizes <= noise * xp.where(xp.isfinite(sizes), sizes, 0).max())
+
+
+def _message(op: str, array: np.ndarray, structure: Structure, index: list[int]) -> str:
+    key = tuple(
+        list(sectors)[np.searchsorted(np.cumsum(list(sectors.values())), i, "right")]
+        for sectors, i in zip(structure.sectors, index, strict=True)
+    )
+    return (
+        f"{op}: the entry {index} is {array[*index]}, but lies in the block {key}, which "
+        f"{structure} lacks. Each axis must have its sectors in ascending order, here "
+        f"{[list(sectors) for sectors in structure.sectors]}. Check that order and the charge, or "
+        "pass project=True to drop such entries."
+    )

@@ -1,6 +1,5 @@
 """The structure that legs allow, and the legs of a sum or a contraction."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +20,7 @@ from tenferro_jax.sparse._legs import (
     parse_charge,
     reduced,
 )
-from tenferro_jax.sparse._structure import Structure
+from tenferro_jax.sparse._structure import Sectors, Structure
 
 _MOST_BLOCKS = 1 << 24
 
@@ -83,68 +82,100 @@ def _allowed(op: str, rule: ChargeRule) -> np.ndarray:
     return keys
 
 
-def _broken(rules: Sequence[ChargeRule], message: str) -> None:
-    if not all(rule.is_lenient for rule in rules):
-        raise ValueError(message)
-    warnings.warn(f"{message} The result has no legs.", stacklevel=2)
+_SECTOR_ADVICE = (
+    " If they differ only in sectors that hold no block, as symmray's may, give both tensors the "
+    "whole legs with x.project(sparse.structure(legs, x.charge))."
+)
+_GRADIENT_ADVICE = (
+    " conj() flips the legs. To conjugate only the values, as a step along a gradient g needs, "
+    "write jax.tree.map(jnp.conj, g)."
+)
 
 
-def _merged(a: Leg, b: Leg) -> Leg | None:
-    """symmray drops the sectors that hold no block, so its legs need only agree in direction."""
-    if a == b:
-        return a
-    is_alike = (a.dual, a.symmetry) == (b.dual, b.symmetry)
-    return Leg(a.sectors | b.sectors, a.dual, a.symmetry) if is_alike else None
+def _advice(a: Leg, b: Leg) -> str:
+    return _SECTOR_ADVICE * (a.dual == b.dual and a.sectors.keys() != b.sectors.keys())
 
 
-def rule_of_sum(op: str, first: Structure, second: Structure) -> ChargeRule | None:
+def _obeys(structure: Structure, rule: ChargeRule) -> bool:
+    axes = tuple(tuple(leg.sectors.items()) for leg in rule.legs)
+    return structure.axes == axes and bool(rule.allows(structure.indices.values).all())
+
+
+def rule_of_sum(
+    op: str, first: Structure, second: Structure, union: Structure
+) -> ChargeRule | None:
+    """Bare labels take the other tensor's legs, if those allow their blocks."""
     a, b = first.rule, second.rule
-    if a is None or b is None or a == b:
-        return a and b
-    if a.is_lenient and b.is_lenient and a.charge == b.charge:
-        legs = tuple(filter(None, map(_merged, a.legs, b.legs)))
-        if len(legs) == len(a.legs):
-            return replace(a, legs=legs)
+    if a is None or b is None:
+        return rule if (rule := a or b) and _obeys(union, rule) else None
+    advice = _GRADIENT_ADVICE * (a == b.conjugated())
     differences = [
-        f"axis {axis} is {x} in the first and {y} in the second"
+        f"axis {axis} is {x} in the first and {y} in the second.{advice or _advice(x, y)}"
         for axis, (x, y) in enumerate(zip(a.legs, b.legs, strict=True))
         if not are_duals(x, y.conj())
     ]
     if a.charge != b.charge:
-        differences.append(f"their charges are {a.charge!r} and {b.charge!r}")
-    if not differences:
-        return a
-    _broken([a, b], f"{op}: the tensors must have the same legs and charge, but {differences[0]}.")
-    return None
+        differences.append(f"their charges are {a.charge!r} and {b.charge!r}.{advice}")
+    if differences:
+        raise ValueError(
+            f"{op}: the tensors must have the same legs and charge, but {differences[0]}"
+        )
+    return a
+
+
+@planned
+def check_projection(op: str, source: Structure, result: Structure) -> None:
+    """Blocks may be left out, but not because the charges would forbid them."""
+    a, b = source.rule, result.rule
+    if a is None or b is None or len(a.legs) != len(b.legs):
+        return
+    if a.symmetry == b.symmetry:
+        legs = (Leg(x.sectors, y.dual, y.symmetry) for x, y in zip(a.legs, b.legs, strict=True))
+        if replace(b, legs=tuple(legs)).allows(source.indices.values).all():
+            return
+    elif set(source.keys) <= set(result.keys):
+        return
+    raise ValueError(
+        f"{op}: the tensor's blocks would be lost, since it has the charge {a.charge!r} and the "
+        f"duals {[x.dual for x in a.legs]}, and the structure has {b.charge!r} and "
+        f"{[x.dual for x in b.legs]}. Use sparse.structure(x.legs, x.charge)."
+    )
 
 
 def rule_of_product(
     op: str, structures: Mapping[str, Structure], terms: Sequence[Labels], output: Labels
 ) -> ChargeRule | None:
-    """None if an operand has bare labels, or a label neither joins two legs nor just stays."""
+    """None if an operand has bare labels, or a label neither joins two legs nor just stays.
+
+    A vector of bare labels, such as singular values, only scales the leg that has its label.
+    """
     rules = [x.rule for x in structures.values() if x.rule]
-    if not rules or any(x.axes and not x.rule for x in structures.values()):
+    if not rules or any(len(x.axes) > 1 and not x.rule for x in structures.values()):
         return None
-    symmetry, is_lenient = rules[0].symmetry, all(rule.is_lenient for rule in rules)
+    symmetry = rules[0].symmetry
     if others := [rule.symmetry for rule in rules if rule.symmetry != symmetry]:
-        _broken(rules, f"{op}: the tensors must share a symmetry, got {symmetry} and {others[0]}.")
-        return None
+        raise ValueError(
+            f"{op}: the tensors must share a symmetry, got {symmetry} and {others[0]}."
+        )
 
     ends: dict[int, list[tuple[str, Leg]]] = defaultdict(list)
+    weights: list[tuple[int, Sectors]] = []
     for (name, x), labels in zip(structures.items(), terms, strict=True):
-        for axis, (label, leg) in enumerate(zip(labels, x.legs or (), strict=True)):
+        if x.legs is None:
+            weights += zip(labels, x.axes, strict=True)
+        for axis, (label, leg) in enumerate(zip(labels, x.legs or (), strict=False)):
             ends[label].append((f"axis {axis} of {name}", leg))
     for label, pair in ends.items():
-        if len(pair) == 2 and label not in output:
+        if len(pair) == 2 and label not in output and not are_duals(pair[0][1], pair[1][1]):
             (first, a), (second, b) = pair
-            if not (a.dual != b.dual if is_lenient else are_duals(a, b)):
-                _broken(
-                    rules,
-                    f"{op}: contracted legs must be each other's conj(), but {first} is {a} and "
-                    f"{second} is {b}.",
-                )
-                return None
+            raise ValueError(
+                f"{op}: contracted legs must be each other's conj(), but {first} is {a} and "
+                f"{second} is {b}.{_advice(a, b.conj())}"
+            )
     if any(len(each) + (label in output) != 2 for label, each in ends.items()):
         return None
+    for label, sectors in weights:
+        if label not in ends or not dict(sectors).items() <= ends[label][0][1].sectors.items():
+            return None
     charge = as_charge(symmetry, sum(np.atleast_1d(rule.charge) for rule in rules))
-    return ChargeRule(symmetry, tuple(ends[label][0][1] for label in output), charge, is_lenient)
+    return ChargeRule(symmetry, tuple(ends[label][0][1] for label in output), charge)

@@ -20,7 +20,7 @@ from tenferro_jax._ops.grouped.padded import padded_product
 from tenferro_jax._ops.grouped.primitive import bind_grouped
 from tenferro_jax._plan.capacity import CALL_SECONDS
 from tenferro_jax._plan.grouped.jobs import Jobs
-from tenferro_jax._plan.problem import LHS, OUT, RHS
+from tenferro_jax._plan.problem import FULL, LHS, OUT, RHS
 from tenferro_jax._plan.shapes import check_ordered
 from tenferro_jax._plan.target import target_for
 from tenferro_jax._runtime.device import target_capability
@@ -43,7 +43,7 @@ def einsum(
     """
     op = "sparse.einsum"
     terms, output, tensors = parse_call(op, subscripts, *tensors)
-    compute_type(op, precision)
+    _check_precision(op, precision)
     named = {f"operand {position}": tensor for position, tensor in enumerate(tensors)}
     return _contract(op, named, terms, output, optimize)
 
@@ -58,7 +58,7 @@ def tensordot(
     """Sums over the last `axes` axes of `a` and the first of `b`, or over a pair of axis lists."""
     op = "sparse.tensordot"
     ranks = block_tensor(op, "a", a).ndim, block_tensor(op, "b", b).ndim
-    compute_type(op, precision)
+    _check_precision(op, precision)
     check_ordered(op, "axes", axes)
     pair: Any = axes
     if not np.iterable(axes):
@@ -84,6 +84,14 @@ def transpose(x: BlockTensor, axes: Sequence[int] | None = None) -> BlockTensor:
     if len(order) != rank:
         raise ValueError(f"{op}: axes must name all {rank} axes of x, got {axes}")
     return _contract(op, {"x": x}, [tuple(range(rank))], order, False, kinds="bifc")
+
+
+def _check_precision(op: str, precision: Any) -> None:
+    if precision is not None and compute_type(op, precision) != FULL:
+        raise ValueError(
+            f"{op}: block tensors are multiplied at full precision, so precision must be None or "
+            f"'highest'; got {precision!r}"
+        )
 
 
 def _contract(

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
+import jax.numpy as jnp
 import numpy as np
 
 from tenferro_jax._ops.grouped.moves import move_blocks
 from tenferro_jax._ops.linalg.conventions import (
+    Leading,
     adjoint,
     by_magnitude,
     constant,
@@ -22,8 +24,9 @@ from tenferro_jax._ops.linalg.conventions import (
     with_positive_diagonal,
     with_signs_fixed,
 )
-from tenferro_jax._ops.linalg.derivatives import Rule
-from tenferro_jax._ops.linalg.differentiable import differentiable
+from tenferro_jax._ops.linalg.derivatives.primitives import differentiable_truncation
+from tenferro_jax._ops.linalg.derivatives.spectrum import Rule
+from tenferro_jax._ops.linalg.functions import grouped_qr
 from tenferro_jax._ops.linalg.powers import Power, absorbed
 from tenferro_jax._ops.linalg.primitive import decompose
 from tenferro_jax._ops.linalg.split import Options
@@ -87,15 +90,14 @@ def truncate_sectors(
 ) -> PackedFactors:
     """`factors` holds each block's u, s and vh. Of a NumPy block only the norm is used."""
     rank = namespace(counts).asarray(sum(counts), np.int32)
-    rule = Rule(options.method, options.powers, options.may_truncate)
     each = zip(blocks, factors, caps, counts, strict=True)
-    lefts, values, rights, shares = map(
-        list, zip(*(_truncated(rule, *x) for x in each), strict=True)
+    lefts, values, rights, lengths, shares = map(
+        list, zip(*(_truncated(options.rule, *x) for x in each), strict=True)
     )
     xp, weights = namespace(blocks[0]), _squared_norms(blocks)[0]
     discarded = (xp.stack(shares) * weights).sum() / nonzero(weights.sum())
     if options.normalize:
-        for divisor in _norm_in_steps(values):
+        for divisor in _norm_in_steps(lengths):
             left, right = (Power(-power.exponent)(divisor) for power in options.powers)
             lefts, rights = [u * left for u in lefts], [vh * right for vh in rights]
             values = [s / divisor for s in values]
@@ -118,7 +120,7 @@ def _norm_in_steps(blocks: Sequence[AnyArray]) -> tuple[AnyArray, AnyArray]:
 def _decomposed(kind: Kind, blocks: Sequence[AnyArray]) -> Sequence[Sequence[AnyArray]]:
     if isinstance(blocks[0], np.ndarray):
         return [_by_numpy(kind, a) for a in blocks]
-    return decompose(kind, blocks)
+    return grouped_qr(blocks) if kind == "qr" else decompose(kind, blocks)
 
 
 def _by_numpy(kind: Kind, a: AnyArray) -> Sequence[AnyArray]:
@@ -181,7 +183,7 @@ def kept_counts(
     dropped = xp.where(is_out | (xp.arange(len(order)) >= options.bond), magnitudes, 0)
     squares, scale = _squared_norms([dropped])
     following, rest = candidates[options.bond :].max(initial=0), scale * squares[0] ** 0.5
-    rank, _ = truncate(candidates[: options.bond], following, rest, options.cutoff_mode, tolerances)
+    rank = truncate(candidates[: options.bond], following, rest, options.cutoff_mode, tolerances)
     is_kept = ((xp.arange(len(order)) < rank) & ~is_out)[xp.argsort(order)]
     counts = xp.stack([is_kept[a:b].sum() for a, b in pairwise([0, *accumulate(sizes)])])
     return counts if is_traced else np.asarray(counts).tolist()
@@ -199,22 +201,17 @@ def _from_a_parted_multiplet(is_out: AnyArray, magnitudes: AnyArray, tolerance: 
 
 def _truncated(
     rule: Rule, a: AnyArray, factors: Sequence[AnyArray], cap: int, count: Any
-) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
-    """One sector's left, s and right, and the share of it that they leave out."""
+) -> tuple[AnyArray, ...]:
+    """One sector's left, s and right, the norm of s, and the share of it that they leave out."""
     xp, (u, s, vh) = namespace(a), factors
-    is_kept = xp.arange(len(s)) < count
-    squares = (s / scale_of(s, 0)) ** 2
-    share = xp.where(is_kept, 0, squares).sum() / nonzero(squares.sum())
     size = count if isinstance(count, int) else cap
-    u, s, vh, is_kept = u[:, :size], s[:size], vh[:size], is_kept[:size]
-    if not isinstance(count, int):
-        u, s, vh = (
-            xp.where(is_kept, u, 0),
-            xp.where(is_kept, s, 0),
-            xp.where(is_kept[:, None], vh, 0),
+    if xp is not np and size:
+        found = Leading(u, s, vh, *jnp.zeros(2, s.dtype))
+        left, s, right, length, share = differentiable_truncation(
+            rule, a, found, size, jnp.asarray(count)
         )
-    if xp is np or not size:
-        left, right = absorbed(rule.powers, u, s, vh)
-        return left, s, right, share
-    _, s, _, left, right, share = differentiable(rule, a, u, s, vh, share)
-    return left, s, right, share
+        return left, s, right, length * scale_of(s, 0), share
+    squares = (s / scale_of(s, 0)) ** 2
+    share = squares[size:].sum() / nonzero(squares.sum())
+    left, right = absorbed(rule.powers, u[:, :size], s[:size], vh[:size])
+    return left, s[:size], right, s[:size], share

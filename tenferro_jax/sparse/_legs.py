@@ -122,7 +122,9 @@ class Leg:
         fusion = self._fusion
         if fusion:
             fusion = fusion._replace(parts=tuple(part.conj() for part in fusion.parts))
-        return with_fusion(Leg(self.sectors, not self.dual, self.symmetry), fusion)
+        result = with_fusion(Leg(self.sectors, not self.dual, self.symmetry), fusion)
+        vars(result)["_conjugate"] = self  # or each conj() would lengthen a chain
+        return result
 
     def __repr__(self) -> str:
         fused = f" fused from {len(self.parts)} legs" if self.parts is not None else ""
@@ -172,10 +174,11 @@ class ChargeRule:
     symmetry: Symmetry
     legs: tuple[Leg, ...]
     charge: Charge
-    # Programs written before tensors had legs may break the rule on tensors from symmray.
-    is_lenient: bool = False
 
-    @cached_property
-    def conjugate(self) -> Self:
+    def conjugated(self) -> Self:
         charge = as_charge(self.symmetry, -np.atleast_1d(self.charge))
         return replace(self, legs=tuple(leg.conj() for leg in self.legs), charge=charge)
+
+    def allows(self, indices: np.ndarray) -> np.ndarray:
+        """For each row of positions among the legs' sectors."""
+        return (fused_charges(self.symmetry, self.legs, indices, False) == self.charge).all(1)

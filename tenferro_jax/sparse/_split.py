@@ -17,7 +17,7 @@ from tenferro_jax._ops.linalg.split import Options, parse_options
 from tenferro_jax._ops.linalg.truncation import Tolerances
 from tenferro_jax._plan.cache import planned
 from tenferro_jax.sparse._buffers import block_list, can_pad, for_jax, is_on_host
-from tenferro_jax.sparse._charges import structure_under
+from tenferro_jax.sparse._charges import structure, structure_under
 from tenferro_jax.sparse._contract import einsum
 from tenferro_jax.sparse._factoring import PackedFactors, factor_sectors
 from tenferro_jax.sparse._fusing import fused, rule_of, unfused
@@ -49,6 +49,7 @@ def split(
     absorb: str | tuple[float, float] | None = None,
     normalize: bool = False,
     guess: BlockSplit | None = None,
+    broadening: float | None = None,
 ) -> BlockSplit:
     """`tenferro_jax.split` for a tensor with legs. It truncates over all sectors together.
 
@@ -69,13 +70,23 @@ def split(
         raise TypeError(f"{op}: guess must be an earlier result, got {type(guess).__name__}")
 
     matrix = fused(op, x, (layout.rows, layout.columns), (False, True))
-    matrix = matrix.project(_without_empty_blocks(matrix.structure))
+    matrix = matrix.project(_with_every_sector(matrix.structure))
     charges = [row for row, _ in matrix.structure.keys]
     sides = matrix.structure.block_shapes.min(axis=1).tolist()
     is_traced = is_under_transform()
     caps, bond = _limits(op, max_rank, rule, dict(zip(charges, sides, strict=True)), is_traced)
     options, tolerances = parse_options(
-        op, layout, bond, sum(sides), method, cutoff, cutoff_mode, multiplet_tol, absorb, normalize
+        op,
+        layout,
+        bond,
+        sum(sides),
+        method,
+        cutoff,
+        cutoff_mode,
+        multiplet_tol,
+        absorb,
+        normalize,
+        broadening,
     )
 
     factors = _factors(matrix, caps, options, tolerances, is_traced)
@@ -107,11 +118,12 @@ def _check_layout(op: str, layout: Matricization, rule: ChargeRule, method: Any)
             )
 
 
-def _without_empty_blocks(structure: Structure) -> Structure:
-    is_filled = structure.block_shapes.all(axis=1)
-    if is_filled.all():
-        return structure
-    return Structure.of(structure.axes, structure.indices.values[is_filled]).under(structure.rule)
+@planned
+def _with_every_sector(matrix: Structure) -> Structure:
+    """A block that is not stored is zero, and has values and vectors like any other."""
+    whole = structure(matrix.legs or (), matrix.charge)
+    is_filled = whole.block_shapes.all(axis=1)
+    return Structure.of(whole.axes, whole.indices.values[is_filled]).under(whole.rule)
 
 
 def _limits(
@@ -127,6 +139,7 @@ def _limits(
             )
             for q, size in max_rank.items()
         }
+        _check_signs(op, given, sides, rule.symmetry)
         caps = [min(side, given.get(q, 0)) for q, side in sides.items()]
         if total and not any(caps):
             raise ValueError(f"{op}: max_rank must keep some of the sectors {sides}, got {given}")
@@ -140,20 +153,38 @@ def _limits(
     return list(sides.values()), bond
 
 
+def _check_signs(
+    op: str, given: Mapping[Any, int], sides: Mapping[Any, int], symmetry: Any
+) -> None:
+    """The bond has the charges of a plain first leg, so those of a dual one are easily given."""
+    negated = {as_charge(symmetry, -np.atleast_1d(q)): size for q, size in given.items()}
+
+    def fit(limits: Mapping[Any, int]) -> tuple[int, bool]:
+        sizes = [(size, sides.get(q, 0)) for q, size in limits.items() if size]
+        return sum(side > 0 for _, side in sizes), all(size <= side for size, side in sizes)
+
+    if fit(negated) > fit(given):
+        raise ValueError(
+            f"{op}: the charges in max_rank seem to have the wrong sign. The new bond has the "
+            f"sectors {dict(sides)}, which suit {negated} better than {dict(given)}. Negate the "
+            "charges, or name only sectors and sizes that the bond has."
+        )
+
+
 def _factors(
     matrix: BlockTensor, caps: list[int], options: Options, tolerances: Tolerances, is_traced: bool
 ) -> PackedFactors:
-    buffer, structure = buffer_of(matrix), matrix.structure
+    buffer = buffer_of(matrix)
     if not caps:
         empty = np.zeros(0, buffer.dtype)
         values = None if options.method in ("qr", "lq") else empty.real
         return PackedFactors.untruncated(empty, empty, [])._replace(values=values)
     if can_pad(buffer):
-        shapes = structure.block_shapes
+        shapes = matrix.structure.block_shapes
         if factors := factor_padded(padded(buffer), shapes, caps, options, tolerances):
             return factors
     on_host = not is_traced and is_on_host(buffer)
-    blocks = block_list(np.asarray(buffer) if on_host else matrix.data, structure)
+    blocks = block_list(np.asarray(buffer) if on_host else matrix.data, matrix.structure)
     with standard_promotion():
         return factor_sectors(blocks, caps, options, tolerances, is_traced)
 
@@ -181,14 +212,14 @@ def scale(x: BlockTensor, s: BlockTensor, axis: int, power: float = 1) -> BlockT
     `s` is a vector with a block for each of that leg's sectors, as `split` gives.
     """
     op = "sparse.scale"
-    structure = block_tensor(op, "x", x).structure
+    own = block_tensor(op, "x", x).structure
     axes = axis_list(op, "axis", axis, x.ndim)
     if len(axes) != 1 or block_tensor(op, "s", s).ndim != 1:
         raise ValueError(f"{op}: axis must be one axis and s a vector; got {axis} and {s.shape}")
-    if not set(structure.axes[axes[0]]) <= set(s.structure.axes[0]):
+    if not set(own.axes[axes[0]]) <= set(s.structure.axes[0]):
         raise ValueError(
-            f"{op}: s must have the sectors of axis {axis}, {structure.sectors[axes[0]]}; "
+            f"{op}: s must have the sectors of axis {axis}, {own.sectors[axes[0]]}; "
             f"got {s.structure.sectors[0]}"
         )
     labels = list(range(x.ndim))
-    return einsum(x, labels, s if power == 1 else s**power, axes, labels).project(structure)
+    return einsum(x, labels, s if power == 1 else s**power, axes, labels).project(own)

@@ -1,11 +1,13 @@
 """Which blocks a tensor has, and where they lie in its buffer."""
 
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from tenferro_jax._ops.core.arguments import extents
@@ -73,7 +75,19 @@ class Structure:
 
     @cached_property
     def conjugate(self) -> "Structure":
-        return self.under(self.rule and self.rule.conjugate)
+        result = self.under(self.rule and self.rule.conjugated())
+        vars(result)["conjugate"] = self  # or each conj() would lengthen a chain
+        return result
+
+    def __ne__(self, other: object) -> bool:
+        """A gradient has its argument's legs, so `tree.map` pairs a tensor with a conjugate too.
+
+        `jit` asks in the same way, and must tell the two apart. Only the caller shows which it is.
+        """
+        if self == other:
+            return False
+        caller, tree_map = sys._getframe(1).f_code, jax.tree_util.tree_map.__code__
+        return caller not in (tree_map, *tree_map.co_consts) or self.conjugate != other
 
     @property
     def legs(self) -> tuple[Leg, ...] | None:

@@ -56,7 +56,7 @@ def rule_of(array: Any) -> ChargeRule | None:
     symmetry = names[0] if len(names) == 1 else tuple(names)
     legs = tuple(_leg(index, symmetry) for index in array.indices)
     charge = as_charge(symmetry, np.atleast_1d(array.charge))
-    return ChargeRule(symmetry, legs, charge, is_lenient=True)
+    return ChargeRule(symmetry, legs, charge)
 
 
 def _leg(index: Any, symmetry: Symmetry) -> Leg:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
-from numbers import Real
+from numbers import Number, Real
 from typing import Any, Self
 
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from tenferro_jax._ops.core.arguments import as_array, as_dtype, check_dtype, numeric
+from tenferro_jax._ops.core.arguments import as_array, as_dtype, check_dtype, flag, numeric
 from tenferro_jax._ops.grouped.functions import of_one_dtype
 from tenferro_jax._ops.grouped.moves import move_blocks
 from tenferro_jax._ops.linalg.conventions import namespace, nonzero
@@ -30,11 +30,21 @@ from tenferro_jax.sparse._buffers import (
     mapped,
     moved,
 )
-from tenferro_jax.sparse._charges import rule_of_product, rule_of_sum
+from tenferro_jax.sparse._charges import check_projection, rule_of_product, rule_of_sum
 from tenferro_jax.sparse._legs import Charge, Leg
 from tenferro_jax.sparse._structure import Key, Structure, structure_of_blocks
 
 _real, _imaginary = operator.attrgetter("real"), operator.attrgetter("imag")
+
+
+def _comparing(compare: Callable[[Any, Any], Any]) -> Any:
+    def method(self: "BlockTensor", other: Any) -> Any:
+        if isinstance(other, BlockTensor):
+            return compare(self._number(), other._number())
+        is_number = isinstance(other, Number | np.ndarray | jax.Array)
+        return compare(self._number(), other) if is_number else NotImplemented
+
+    return method
 
 
 @jax.tree_util.register_pytree_node_class
@@ -130,15 +140,23 @@ class BlockTensor:
         return cls(move_blocks(sources, moves, shapes)[0], structure)
 
     @classmethod
-    def from_dense(cls, array: ArrayLike, structure: Structure) -> Self:
-        """The blocks of `structure`, cut out of an array that is laid out as by `todense`."""
+    def from_dense(cls, array: ArrayLike, structure: Structure, *, project: bool = False) -> Self:
+        """The blocks of `structure`, cut out of an array that is laid out as by `todense`.
+
+        An entry outside them, unless it is a rounding error, raises; if traced, it gives NaN.
+
+        Args:
+            project: drops such entries.
+        """
         op = "BlockTensor.from_dense"
         _check_structure(op, structure)
         array = _buffers.from_user(op, "array", array)
         if array.shape != structure.shape:
             raise ValueError(f"{op}: array must have shape {structure.shape}, got {array.shape}")
-        moves = _layouts.densifying(structure).reversed()
-        return cls.tree_unflatten(structure, [as_leaf(moved(array, moves, structure.size))])
+        data = moved(array, _layouts.densifying(structure).reversed(), structure.size)
+        if not flag(op, "project", project) and structure.size < array.size:
+            data = _buffers.nothing_dropped(op, array, structure, data)
+        return cls.tree_unflatten(structure, [as_leaf(data)])
 
     @classmethod
     def from_symmray(cls, array: Any) -> Self:
@@ -235,10 +253,12 @@ class BlockTensor:
 
     def project(self, structure: Structure) -> Self:
         """The tensor in another structure: new blocks are zero, and those it lacks are lost."""
-        return self._projected("BlockTensor.project", structure)
+        op = "BlockTensor.project"
+        _check_structure(op, structure)
+        check_projection(op, self.structure, structure)
+        return self._projected(op, structure)
 
     def _projected(self, op: str, structure: Structure) -> Self:
-        _check_structure(op, structure)
         if structure == block_tensor(op, "the tensor", self).structure:
             return self
         moves = _layouts.projecting(op, self.structure, structure)
@@ -332,11 +352,26 @@ class BlockTensor:
             raise TypeError(f"BlockTensor /: the divisor must be a vector, got shape {self.shape}")
         return self**-1 * numerator
 
+    def _number(self) -> jax.Array:
+        if self.ndim:
+            raise TypeError(
+                f"only a BlockTensor of rank 0 is a number, got shape {self.shape}. To compare "
+                "tensors, use (x - y).norm()."
+            )
+        return self.todense()
+
     def item(self) -> Any:
         """The value of a tensor of rank 0."""
-        if self.ndim:
-            raise TypeError(f"only a BlockTensor of rank 0 is a number, got shape {self.shape}")
-        return np.asarray(self.todense()).item()
+        return np.asarray(self._number()).item()
+
+    def __bool__(self) -> bool:
+        return bool(self._number())
+
+    __hash__ = object.__hash__
+    __eq__, __ne__ = map(_comparing, (operator.eq, operator.ne))
+    __lt__, __le__, __gt__, __ge__ = map(
+        _comparing, (operator.lt, operator.le, operator.gt, operator.ge)
+    )
 
     def __float__(self) -> float:
         return float(self.item())
@@ -377,7 +412,7 @@ def _structure_of_sum(op: str, a: Structure, b: Structure, any_charges: bool = F
     union = _layouts.union(op, a, b)
     if any_charges and a.rule and b.rule:
         b = b.under(replace(b.rule, charge=a.rule.charge))
-    return union.under(rule_of_sum(op, a, b))
+    return union.under(rule_of_sum(op, a, b, union))
 
 
 def buffer_of(x: BlockTensor) -> AnyArray:

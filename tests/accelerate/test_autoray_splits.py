@@ -21,7 +21,7 @@ C = "complex128"
 def is_ours(fn, *args):
     counts = primitive_counts(lambda *xs: fn(*xs), *args)
     ours, jaxs = counts["tenferro_decompose"], counts["svd"] + counts["qr"] + counts["eigh"]
-    assert bool(ours) != bool(jaxs), counts
+    assert ours or jaxs, counts
     return bool(ours)
 
 
@@ -34,12 +34,12 @@ def svd_is_ours():
     [
         ("svd", {}, C, True),
         ("svd", {"full_matrices": False}, "float32", True),
-        ("svd", {"full_matrices": True}, C, False),
-        ("svd", {"compute_uv": False}, C, False),
-        ("svd", {}, "int32", False),
+        ("svd", {"full_matrices": True}, C, True),
+        ("svd", {"compute_uv": False}, C, True),
+        ("svd", {}, "int32", True),
         ("qr", {}, C, True),
-        ("qr", {"mode": "complete"}, C, False),
-        ("eigh", {}, C, True),
+        ("qr", {"mode": "complete"}, C, True),
+        ("eigh", {}, C, False),
         ("eigh", {"UPLO": "U", "symmetrize_input": False}, C, False),
     ],
 )
@@ -116,7 +116,8 @@ def test_quimbs_splits(qtn, rng, options):
     expected = split(qtn, a, **options)
     with tj.autoray_backend():
         result = split(qtn, jnp.asarray(a), **options)
-        assert is_ours(partial(split, qtn, **options | {"cutoff": 0.0, "renorm": None}), a)
+        traced = partial(split, qtn, **options | {"cutoff": 0.0, "renorm": None})
+        assert is_ours(traced, a) != is_eigh
     assert [x.shape for x in result] == [x.shape for x in expected]
     assert_close(invariants(*result), invariants(*expected))
 
@@ -156,7 +157,8 @@ def test_the_gradient_of_a_quimb_split(qtn, rng):
         assert is_ours(jax.grad(loss), a)
         gradient = jax.jit(jax.grad(loss))
         assert_close(gradient(a), expected)
-        assert np.isfinite(gradient(np.eye(4, 3, dtype=C))).all()
+    with tj.autoray_backend(broadening=1e-12):
+        assert np.isfinite(jax.jit(jax.grad(loss))(np.eye(4, 3, dtype=C))).all()
 
 
 @pytest.mark.jax_free

@@ -1,4 +1,4 @@
-"""`accelerate` on JAX's SVD, QR and eigh."""
+"""`accelerate` on JAX's SVD and QR."""
 
 from functools import partial
 
@@ -13,10 +13,10 @@ from jax.sharding import PartitionSpec as P
 import tenferro_jax as tj
 from tenferro_jax._accelerate import decompositions
 from tenferro_jax._accelerate.verdicts import Verdict
-from tests.support.backends import portably
+from tests.support.backends import on_kernels, portably
 from tests.support.programs import primitive_counts
 from tests.support.reference import assert_close, random
-from tests.support.spectra import CHECKS, adjoint, assert_eigh, assert_svd, with_values
+from tests.support.spectra import assert_svd
 
 C = "complex128"
 thin_svd = partial(jnp.linalg.svd, full_matrices=False)
@@ -54,23 +54,13 @@ def product(u, s, vh):
     return (u * s[..., None, :] ** 2) @ vh
 
 
-@pytest.mark.parametrize("kind", FUNCTIONS)
-def test_the_factors_follow_our_conventions(rng, all_pay, kind):
-    a, fn = random(rng, (2, 5, 5 if kind == "eigh" else 3), C), tj.accelerate(FUNCTIONS[kind])
+@pytest.mark.sanitize
+def test_an_svd_follows_our_sign_rule_on_our_kernels(rng, all_pay):
+    a, fn = random(rng, (2, 5, 3), C), tj.accelerate(thin_svd)
     assert_all_ours(fn, a)
-    for matrix, *factors in zip(a, *portably(fn, a), strict=True):
-        CHECKS[kind](matrix, *factors)
-
-
-@pytest.mark.parametrize("lower", [True, False])
-def test_eigh_reads_one_triangle(rng, all_pay, lower):
-    a = with_values(rng, (4, 4), "flat", C, hermitian=True)
-    given = np.where(np.tri(4, dtype=bool) if lower else np.tri(4, dtype=bool).T, a, np.nan)
-    given.imag[np.diag_indices(4)] = np.nan
-    fn = tj.accelerate(partial(lax.linalg.eigh, lower=lower, symmetrize_input=False))
-    assert_all_ours(fn, given)
-    v, w = portably(fn, given)
-    assert_eigh(a, w, v)
+    for matrix, *factors in zip(a, *on_kernels(fn, a), strict=True):
+        assert_svd(matrix, *factors)
+    assert_close(portably(fn, a), portably(thin_svd, a), 0)
 
 
 def with_options(fn, **options):
@@ -80,31 +70,30 @@ def with_options(fn, **options):
 SQUARE, TALL, WIDE = array(6, 6), array(6, 4), array(4, 6)
 CASES = {
     "full and square": (jnp.linalg.svd, SQUARE, Verdict.SVD),
-    "full and tall": (jnp.linalg.svd, TALL, Verdict.FULL_MATRICES),
-    "full and wide": (jnp.linalg.svd, WIDE, Verdict.FULL_MATRICES),
+    "full and tall": (jnp.linalg.svd, TALL, Verdict.SVD),
+    "full and wide": (jnp.linalg.svd, WIDE, Verdict.SVD),
     "the full factor unused": (lambda a: jnp.linalg.svd(a)[1:], TALL, Verdict.SVD),
-    "a null space": (lambda a: jnp.linalg.svd(a)[2][4:], WIDE, Verdict.FULL_MATRICES),
+    "a null space": (lambda a: jnp.linalg.svd(a)[2][4:], WIDE, Verdict.SVD),
     "values alone": (with_options("svd", compute_uv=False), TALL, Verdict.SVD),
     "pinv": (jnp.linalg.pinv, array(6, 4, dtype="float32"), Verdict.SVD),
     "slices": (truncated, TALL, Verdict.LEADING),
     "slices and all values": (lambda a: (truncated(a), thin_svd(a)[1]), TALL, Verdict.SVD),
     "rows of u": (lambda a: thin_svd(a)[0][:2], TALL, Verdict.SVD),
     "a slice of a view": (lambda a: thin_svd(a)[0].T[:, :2], SQUARE, Verdict.SVD),
-    "the whole subset": (with_options("eigh", subset_by_index=(0, 6)), SQUARE, Verdict.GROUPED),
-    "a subset": (with_options("eigh", subset_by_index=(1, 3)), SQUARE, Verdict.OPTIONS),
+    "eigh": (jnp.linalg.eigh, SQUARE, Verdict.ACCURACY),
+    "a subset": (
+        with_options("svd", full_matrices=False, subset_by_index=(1, 3)),
+        SQUARE,
+        Verdict.OPTIONS,
+    ),
     "an algorithm": (
         with_options("svd", algorithm=lax.linalg.SvdAlgorithm.QR),
         SQUARE,
         Verdict.OPTIONS,
     ),
-    "an implementation": (
-        with_options("eigh", implementation=lax.linalg.EighImplementation.QR),
-        SQUARE,
-        Verdict.OPTIONS,
-    ),
     "pivoting": (with_options("qr", pivoting=True), SQUARE, Verdict.OPTIONS),
     "a full wide QR": (lax.linalg.qr, WIDE, Verdict.GROUPED),
-    "a full tall QR": (lax.linalg.qr, TALL, Verdict.FULL_MATRICES),
+    "a full tall QR": (lax.linalg.qr, TALL, Verdict.GROUPED),
     "weak": (lambda a: lax.linalg.svd(jnp.full((4, 4), 1.0)), SQUARE, Verdict.UNUSUAL),
     "empty": (thin_svd, array(0, 4, 4), Verdict.SMALL),
     "tiny matrices": (thin_svd, array(10**5, 3, 3), Verdict.TINY_MATRICES),
@@ -120,12 +109,11 @@ def test_what_is_rewritten(all_pay, case):
     assert jax.eval_shape(tj.accelerate(fn), a) == jax.eval_shape(fn, a)
 
 
-@pytest.mark.parametrize("kind", ["qr", "eigh"])
 @pytest.mark.parametrize("shape", [(48, 24, 24), (16, 200, 200), (4096, 4096)])
-def test_qr_and_eigh_are_rewritten_unless_we_would_call_cusolver(kind, shape):
-    ours = tj.explain(getattr(tj.linalg, kind), array(*shape)).kernels
+def test_a_qr_is_rewritten_unless_we_would_call_cusolver(shape):
+    ours = tj.explain(tj.linalg.qr, array(*shape)).kernels
     expected = Verdict.CUSOLVER if "cuSOLVER" in ours[0].strategy else Verdict.GROUPED
-    assert verdicts(tj.accelerate(FUNCTIONS[kind]), array(*shape)) == {expected}
+    assert verdicts(tj.accelerate(jnp.linalg.qr), array(*shape)) == {expected}
 
 
 @pytest.mark.parametrize("a", [array(40, 40), array(2048, 2048, dtype=C)])
@@ -175,7 +163,7 @@ def test_leading_slices_of_full_factors(rng):
     a = random(rng, (2, 40, 5), C)
     fn = tj.accelerate(partial(truncated, svd=jnp.linalg.svd))
     assert primitive_counts(fn, a)["tenferro_leading"] == 1
-    for matrix, *factors in zip(a, *portably(fn, a), strict=True):
+    for matrix, *factors in zip(a, *on_kernels(fn, a), strict=True):
         assert_svd(matrix, *factors)
 
 
@@ -225,17 +213,12 @@ def test_at_any_depth(nested):
     assert_all_ours(tj.accelerate(nested), array(40, 3))
 
 
-def projector(a):
-    w, v = jnp.linalg.eigh(a[:3])
-    return (v * jnp.exp(w)) @ adjoint(v)
-
-
 def triangles(a):
     q, r = jnp.linalg.qr(a)
     return q @ (r * jnp.abs(r))
 
 
-@pytest.mark.parametrize("fn", [polar, projector, triangles, lambda a: product(*truncated(a))])
+@pytest.mark.parametrize("fn", [polar, triangles, lambda a: product(*truncated(a))])
 def test_gradients_on_either_side(rng, all_pay, fn):
     a = random(rng, (5, 3), C)
     expected = portably(jax.value_and_grad(loss(fn)), a)

@@ -1,5 +1,6 @@
 """A quick, seeded share of the fuzzer's programs, and the fuzzer's own parts."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import tenferro_jax as tj
+from fuzz.accelerated import check_program
 from fuzz.accuracy import fault_in_factors
 from fuzz.architectures import planning_for
 from fuzz.call import Draw, Operand, single
@@ -15,6 +17,7 @@ from fuzz.compare import fault_in, without_overflow
 from fuzz.contexts import gradient
 from fuzz.eager import check_chain
 from fuzz.families import FAMILIES, linalg
+from fuzz.losses import check_loss
 from fuzz.lowered import kernels_in, missing_fences
 from fuzz.matrices import draw_problem
 from fuzz.program import draw_program
@@ -125,6 +128,39 @@ def test_a_drawn_chain_of_eager_calls_is_right(number):
 def test_a_drawn_chain_of_full_size(number):
     outcome = eager_trial(number)
     assert outcome.fault is None, outcome.text
+
+
+@pytest.mark.parametrize("number", [*range(8), *slow(*range(8, 60))])
+def test_accelerate_leaves_a_drawn_programs_results_as_they_are(number):
+    text, fault = check_program(number, on_kernels, longest=40)
+    assert fault is None, text
+
+
+@pytest.mark.parametrize("number", [*range(12), *slow(*range(12, 100))])
+def test_a_drawn_derivative_is_exact_or_nan(number):
+    text, fault = check_loss(number, lambda fn, a: jax.jit(fn)(a))
+    assert fault is None, text
+
+
+@pytest.mark.parametrize(
+    ("check", "spoil", "message"),
+    [
+        (check_loss, lambda x: 1.1 * x + 1, "and should be -?[0-9]"),
+        (check_loss, lambda x: np.nan, "should be finite"),
+        (partial(check_program, longest=8), lambda x: 1.01 * x, "and JAX gives"),
+    ],
+)
+def test_a_changed_result_is_found(check, spoil, message):
+    faults = (check(n, lambda fn, a: spoil(jax.jit(fn)(a)))[1] for n in range(20))
+    assert re.search(message, next(filter(None, faults)))
+
+
+def test_a_long_sum_in_the_reference_is_no_fault():
+    """The terms are equal, so NumPy's roundings all go one way."""
+    size, ones = 1 << 20, Operand((), "float64")
+    call = single("sum", [ones], lambda x: x * size, lambda x: np.cumsum(np.full(size, x))[-1])
+    assert fault_in(call, [np.array(0.1)], [np.array(0.1 * size)]) is None
+    assert fault_in(call, [np.array(0.1)], [call.reference(np.array(0.1))[0] * (1 + 1e-12)])
 
 
 def test_drawn_matrices_reach_every_method():

@@ -17,6 +17,7 @@ from tenferro_jax._codegen import launch_of
 from tenferro_jax._inspect.capabilities import DECOMPOSITION_CALLS, SAMPLE_CALLS
 from tenferro_jax._ops.core.jaxprs import equations
 from tenferro_jax._ops.core.primitive import OPS
+from tenferro_jax._ops.elementwise.ldexp import ldexp
 from tenferro_jax._ops.network.paths import path_in_order
 from tenferro_jax._plan.contraction.cublas import Gemm
 from tenferro_jax._plan.indexing.scatter import Sort
@@ -285,6 +286,7 @@ def test_every_template_compiles_without_spills(capability):
             (tj.scatter(z, rows, z, ROWS), tj.gather(z, rows, GATHERED_ROWS, (1, 500))),
             (tj.concatenate([z] * 8, 1), tj.pad(z, 0, [(1, 2, 1)] * 2)),
             (tj.transpose(z), tj.einsum("a,a,a,a", *[z[0]] * 4), tj.matmul(z[:, :0], z[:0])),
+            ldexp(z, rows[0, 0]),
             (tj.vdot(z, z), tj.einsum("akb,jk->bja", tall, small)),
             (tj.grouped_matmul([z], [z]), (blocks * z[0, 0]).todense()),
             (tj.linalg.grouped_svd([z[:39, :7]] * 40), tj.linalg.grouped_eigh([z[:39, :39]] * 40)),

@@ -108,9 +108,9 @@ def test_streaming_is_left_for_what_it_can_load_and_cublas_does_not_suit():
         (step,) = plan_contraction(Case(spec, extents, dtypes).problem, target_for(90)).steps
         return step.kernel.strategy.split()[0]
 
-    middling = "akb,jk->bja", {"a": 1000, "b": 500, "j": 108, "k": 84}
-    assert strategy(*middling, ("float64",) * 3) == "streamed"
-    assert strategy(*middling, ("bool", "float64", "float64")) == "tiled"
+    medium = "akb,jk->bja", {"a": 1000, "b": 500, "j": 108, "k": 84}
+    assert strategy(*medium, ("float64",) * 3) == "streamed"
+    assert strategy(*medium, ("bool", "float64", "float64")) == "tiled"
     assert strategy("ik,kj->ij", dict.fromkeys("ijk", 1024), ("float32",) * 3) == "cuBLAS"
 
 

@@ -92,6 +92,22 @@ def test_transforms_that_need_the_users_help_say_so():
         jax.eval_shape(jax.grad(lambda x: axpy(2, x, x).sum()), X)
 
 
+@pytest.mark.parametrize("method", ["broadcast_all", "expand_dims"])
+def test_one_launch_for_a_batch_must_be_told_its_size(method):
+    def mapped(count):
+        call = lambda x: axpy_kernel(2, x, InOut(x), count, grid=1, block=64, vmap_method=method)  # noqa: E731
+        return jax.eval_shape(jax.vmap(call), np.ones((3, 4)))
+
+    assert mapped(tj.cuda.PerBatch(4)).shape == (3, 4)
+    with pytest.raises(ValueError, match="nothing tells the kernel its size"):
+        mapped(4)
+
+
+def test_a_kernel_without_types_refuses_an_array_that_jax_would_narrow():
+    with jax.enable_x64(False), pytest.raises(TypeError, match="narrow to float32"):
+        trace(Kernel.from_ptx(PTX, "store"), 2.0, InOut(X))
+
+
 def test_another_platform_is_an_error_unless_there_is_a_fallback():
     x = jax.device_put(X, jax.devices("cpu")[0])
     with pytest.raises(RuntimeError, match=r"axpy<double> is a CUDA kernel.*platform cpu"):

@@ -190,7 +190,8 @@ def test_derivatives_and_vmap(rng):
 
     actual = on_kernels(jax.grad(partial(energy, sparse.einsum), (0, 1)), a, b)
     expected = portably(jax.grad(partial(energy, jnp.einsum), (0, 1)), *dense)
-    assert_close(actual, tuple(map(BlockTensor.from_dense, expected, (a.structure, b.structure))))
+    projected = partial(BlockTensor.from_dense, project=True)
+    assert_close(actual, tuple(map(projected, expected, (a.structure, b.structure))))
 
 
 def test_inside_shard_map(rng):

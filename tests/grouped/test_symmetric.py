@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import symmray
 
 import tenferro_jax as tj
 from tenferro_jax import sparse
@@ -133,14 +132,6 @@ def test_a_fused_leg_may_be_fused_and_split(rng):
     assert_close(
         dense(sparse.unfuse(sparse.unfuse(sparse.tensordot(left, right, 1), 0), 0)), dense(x)
     )
-
-
-def test_a_tensor_from_symmray_may_break_the_rule_as_it_always_could():
-    x = BlockTensor.from_symmray(symmray.utils.get_rand("U1", (4, 5), seed=0))
-    with pytest.warns(UserWarning, match="The result has no legs"):
-        result = sparse.einsum("ij,kj->ik", x, x)
-    assert result.legs is None
-    assert_close(dense(result), dense(x) @ dense(x).T)
 
 
 def hermitian(rng, symmetry):

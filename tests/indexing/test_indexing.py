@@ -207,6 +207,18 @@ def test_derivatives_of_a_product_with_zero_factors(product):
         assert_close(backend(jax.vmap(derivative(product)), rows), expected)
 
 
+def test_derivatives_of_a_scattered_product_that_division_cannot_give_are_not_finite(run):
+    def product(x):
+        return tj.scatter(
+            np.ones((1, 1)), np.zeros((3, 1), int), x[:, None], ROWS, combine="mul"
+        ).sum()
+
+    assert np.isnan(run(jax.grad(product), np.array([1e-200, 1e-200, 2]))[:2]).all()
+    third = jax.jacfwd(jax.hessian(product))
+    assert portably(third, np.array([0.0, 3, 2]))[0, 1, 2] == pytest.approx(1)
+    assert not np.isfinite(portably(third, np.zeros(3))[0, 1, 2])
+
+
 @pytest.mark.parametrize("combine", ["max", "mul"])
 def test_a_nan_that_no_window_meets_stays_out_of_the_gradient(run, combine):
     def first(x, updates):

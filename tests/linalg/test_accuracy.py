@@ -139,6 +139,24 @@ def test_a_bad_guess_costs_no_accuracy(rng):
         assert_svd(a, *(x[i] for x in result[:3]))
 
 
+def test_a_top_vector_that_is_orthogonal_to_a_fixed_start_is_found(rng):
+    key = jax.random.key(0, impl="threefry2x32")
+    start = np.asarray(jax.random.uniform(key, (512, 40), "float32", -1, 1), float)
+    u = np.roll(np.linalg.qr(np.column_stack([start, random(rng, 512)]))[0], 1, 1)
+    values = np.array([2, *np.linspace(0.99, 0.6, 40)])
+    a = u * values @ np.linalg.qr(random(rng, (512, 41)))[0].T
+    assert_small(
+        by("subspace", partial(tj.split, "ab->ak,kb", max_rank=8), a).s - values[:8], 1e-12
+    )
+
+
+@pytest.mark.parametrize("method", ["kernels", "library"])
+def test_a_qr_keeps_the_directions_of_small_columns(rng, method):
+    a = random(rng, (2, 140, 5), "float32")
+    q, _ = by(method, tj.linalg.qr, a * np.float32(1e-6 ** np.arange(5)))
+    assert_small(np.abs(q.mT @ np.linalg.qr(a).Q) - np.eye(5), 1e-5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", CHECKS)
 def test_many_blocks_repeat_bit_for_bit(rng, kind):
@@ -152,7 +170,7 @@ def test_many_blocks_repeat_bit_for_bit(rng, kind):
 
 def test_values_ascend_where_the_library_leaves_a_tie_out_of_order(monkeypatch):
     disordered = np.eye(2), np.array([np.nextafter(1, 2), 1])
-    monkeypatch.setattr(jax.lax.linalg, "eigh", lambda *_, **__: map(jax.numpy.asarray, disordered))
+    monkeypatch.setattr(jax.lax.linalg, "eigh", lambda *_, **__: jax.device_put(disordered))
     w, _ = library_factors("eigh", np.eye(2))
     assert w[0] < w[1]
 

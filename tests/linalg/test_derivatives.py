@@ -1,4 +1,4 @@
-"""Derivatives against finite differences, and where the usual rules give NaN."""
+"""Derivatives against finite differences. test_ties.py has more on ties and zeros."""
 
 from functools import partial
 
@@ -83,28 +83,6 @@ def test_an_invariant_loss_has_its_true_gradient_at_ties(rng, method, absorb):
     assert_close(np.sum(both(a)[1] * direction).real, difference, 1e-6)
 
 
-@pytest.mark.parametrize("absorb", ["left", "both"])
-def test_the_product_is_the_identity_map_on_a_matrix_of_low_rank(rng, absorb):
-    def product(a):
-        result = split_matrix(a, absorb=absorb)
-        return result.left @ result.right
-
-    a, direction = with_values(rng, (6, 6), [1, 1], "complex128"), random(rng, (6, 6), "complex128")
-    assert_close(jax.jit(lambda: jax.jvp(product, [a], [direction])[1])(), direction, 1e-6)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "complex128"])
-def test_gradients_are_finite_at_ties_and_zeros(rng, dtype):
-    def everything(a):
-        splits = [split_matrix(a, method=m, max_rank=3, absorb="both") for m in ("svd", "eigh")]
-        return tj.linalg.svd(a), tj.linalg.qr(a), [(*x[:3], x.discarded) for x in splits]
-
-    hard = [np.eye(6), np.zeros((6, 6)), np.ones((6, 6)), with_values(rng, (6, 6), "identity")]
-    stack = np.stack(hard).astype(dtype)
-    gradients = jax.jit(jax.vmap(jax.grad(weighted_sum(rng, everything, stack[0]))))(stack)
-    assert np.isfinite(gradients).all()
-
-
 def test_the_gradient_scales_with_huge_and_tiny_input(rng):
     def loss(a, scale):
         result = split_matrix(a * scale, max_rank=2, absorb="right")
@@ -168,15 +146,3 @@ def test_a_normalised_splits_gradient_scales_with_its_input(rng, method):
     scales = np.float32([1, 1e-25, 1e25])[:, None, None]
     gradients = scales * jax.jit(jax.vmap(jax.grad(loss)))(scales * random(rng, (3, 2), "float32"))
     assert_close(gradients[1:], gradients[[0, 0], ...], 1e-4)
-
-
-def test_accelerate_keeps_jaxs_gradient_near_a_tie_and_its_nan_at_one():
-    def rebuilt(a):
-        u, s, vh = jnp.linalg.svd(a, full_matrices=False)
-        return ((u * s) @ vh * WEIGHTS).sum()
-
-    gradient = jax.jit(jax.grad(tj.accelerate(rebuilt)))
-    near, at = (np.diag([1.7, 1 + gap, 1, 0.3]) for gap in (1e-11, 0))
-    assert "tenferro_factors" in str(gradient.trace(near).jaxpr)
-    assert_close(gradient(near), WEIGHTS, 1e-4)
-    assert np.isnan(gradient(at)).any()

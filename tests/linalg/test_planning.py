@@ -49,6 +49,16 @@ def test_the_method_follows_the_shape_and_the_share_kept(fn, shape, method):
     assert method in " ".join(strategies(fn, matrices(*shape)))
 
 
+@pytest.mark.parametrize("capability", [89, 120])
+@pytest.mark.parametrize("shape", [(4, 512, 512), (8, 1024, 1024)])
+def test_large_matrices_never_reach_the_unblocked_batched_qr(capability, shape):
+    with planning_for(capability):
+        assert "one by one" in tj.explain(tj.linalg.qr, matrices(*shape)).kernels[0].strategy
+        text = lowered_for_cuda(tj.linalg.qr, matrices(*shape))
+    (call,) = (line for line in text.splitlines() if "custom_call" in line and "geqrf" in line)
+    assert f"(tensor<{shape[1]}x{shape[2]}xf64>)" in call
+
+
 def test_a_group_takes_few_launches_and_leaves_its_giant_to_the_library():
     blocks = [matrices(side, side) for side in [4000, *range(1, 200)]]
     found = strategies(tj.linalg.grouped_svd, blocks)

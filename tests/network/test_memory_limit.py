@@ -365,3 +365,13 @@ print(hashlib.sha256(lowered.as_text().encode()).hexdigest())
 def test_an_einsum_that_is_not_sliced_stays_out_of_the_slicing_code(monkeypatch):
     monkeypatch.setattr("tenferro_jax._ops.network.einsum.contract_within", None)
     assert tj.einsum("ab,bc,ca->", *[np.eye(3)] * 3) == 3
+
+
+@pytest.mark.skipif(not hasattr(jax.config, "jax_scan3"), reason="this JAX has no such flag")
+def test_slicing_is_refused_where_jax_would_drop_its_loop():
+    jax.config.update("jax_scan3", True)
+    try:
+        with pytest.raises(ValueError, match="jax_scan3"):
+            tj.einsum("abc,ade,bdf,cef", *[np.ones((17, 17, 17))] * 4, memory_limit=2**18)
+    finally:
+        jax.config.update("jax_scan3", False)

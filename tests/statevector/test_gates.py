@@ -184,7 +184,9 @@ def test_an_undone_gradient_holds_three_states_at_any_depth(layers):
         (np.ones(6), [], [], ValueError, r"state must have the shape .* got \(6,\)"),
         (np.ones((4, 2)), [], [], ValueError, "For a batch of states, use jax.vmap"),
         (np.ones(0), [], [], ValueError, "state must have the shape"),
-        (np.ones(4), np.eye(2), [0], ValueError, r"each of the 2 gates, got 1\. For a single gate"),
+        (np.ones(4), [np.eye(2)] * 2, [0], ValueError, r"the 2 gates, got 1\. For a single gate"),
+        (np.ones(4), np.eye(2), [0, 1], ValueError, r"one square array.*\[H, H\], \[0, 1\]"),
+        (np.ones(16), np.eye(4), [(0, 1)] * 4, ValueError, "one square array"),
         (np.ones(4), [np.eye(2)], 0, TypeError, "wires must be a list"),
         (np.ones(4), [np.eye(4)], [(1, -1)], ValueError, r"wires\[0\] names wire 1 twice"),
         (np.ones(4), [np.eye(2)], [2], ValueError, "names wire 2, but the state has 2 qubits"),
@@ -214,3 +216,12 @@ def test_all_five_ops_past_2_to_the_31_amplitudes():
     if jax.devices()[0].memory_stats()["bytes_limit"] < 2**36 + 2**32:
         pytest.skip("needs room for two states of 32 qubits")
     assert [x.tolist() for x in program()] == [[-1, 1, -1], [0, 0, 1, 0], [[1, 0, 1]] * 3]
+
+
+@pytest.mark.parametrize(
+    ("gate", "entry", "count"), [(1e-12, 1e30, 4), (1e15, 1e-30, 4), (0.1, 1e30, 50)]
+)
+def test_fused_gates_stay_in_range(run, gate, entry, count):
+    state, gates = np.full(4, entry, "complex64"), np.float32([gate * np.eye(2)] * count)
+    found = run(lambda state, gates: apply_gates(state, gates, [0] * count), state, gates)
+    np.testing.assert_allclose(found, entry * gate**count, rtol=1e-5)

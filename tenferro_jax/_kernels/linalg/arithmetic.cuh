@@ -26,6 +26,16 @@ TF_INLINE T times(Factor factor, T x) {
 TF_INLINE double squared_magnitude(double x) { return x * x; }
 TF_INLINE double squared_magnitude(Complex<double> x) { return fma(x.re, x.re, x.im * x.im); }
 
+TF_INLINE bool is_real(double) { return true; }
+TF_INLINE bool is_real(Complex<double> x) { return x.im == 0; }
+
+// The real part must be at least as large as the imaginary one.
+TF_INLINE double reciprocal(double x) { return 1 / x; }
+TF_INLINE Complex<double> reciprocal(Complex<double> x) {
+  const double ratio = x.im / x.re, re = 1 / fma(x.im, ratio, x.re);
+  return {re, -ratio * re};
+}
+
 template <class T>
 struct Polar {
   double magnitude;

@@ -1,6 +1,6 @@
 // Blocked Householder QR of many matrices in one launch, and products with its Q.
 //
-// A reflector is I - v v^H with |v|^2 = 2, or v = 0. A panel's 16 together are I - V T V^H.
+// The reflectors are LAPACK's, I - tau v v^H. A panel's 16 together are I - V T V^H.
 // The QR is left-looking: a block owns a panel, applies the earlier panels' reflectors as they
 // become ready, and then factors its own.
 #pragma once
@@ -9,18 +9,20 @@
 
 namespace tenferro {
 
-// The reflector that takes a column x to `diagonal` times the first unit vector e.
+// The reflector whose adjoint takes a column x to `diagonal` times the first unit vector e.
 template <class T>
 struct Reflector {
-  T shift, diagonal;
-  double scale;  // v = scale (x + shift e)
+  double shift, diagonal;  // v = x + shift e
+  T tau;
 
-  static TF_INLINE Reflector of(T first, double squared_norm) {
-    if (squared_norm < 1e-200) return {T{}, first, 0};
-    const Polar<T> head = polar(first);
-    const double norm = sqrt(squared_norm);
-    const T shift = times(norm, head.phase);
-    return {shift, negated(shift), rsqrt(norm * (norm + head.magnitude))};
+  // From the column's first entry, and the squared norm of the others.
+  static TF_INLINE Reflector of(T first, double tail) {
+    const double head = convert<double>(first), squared_norm = squared_magnitude(first) + tail;
+    if (squared_norm < 1e-200 || (tail == 0 && is_real(first))) return {0, head, T{}};
+    const double shift = copysign(sqrt(squared_norm), head);
+    T overlap = convert<T>(squared_norm);  // x^H v
+    multiply_add(overlap, shift, conjugate(first));
+    return {shift, -shift, reciprocal(overlap)};
   }
 };
 
@@ -86,7 +88,7 @@ TF_INLINE void add_multiple(T* y, T factor, const T* x, u32 first, u32 rows) {
 }
 
 // Unblocked QR of a panel from row `top` on. Every half-warp derives each reflector for itself, so
-// a column costs one barrier. The reflectors go to `scratch`, and their columns stay unscaled.
+// a column costs one barrier. The reflectors go to `scratch`, and their columns stay unshifted.
 template <class T>
 TF_INLINE void factor_panel(Columns<T> panel, u32 top, HouseholderScratch<T>& scratch) {
   const u32 column = half_warp(), lane = half_warp_lane(), rows = panel.rows - top;
@@ -99,7 +101,7 @@ TF_INLINE void factor_panel(Columns<T> panel, u32 top, HouseholderScratch<T>& sc
       T product{};
 #pragma unroll 4
       for (u32 row = first; row < rows; row += kPanel) {
-        squares += squared_magnitude(x[row]);
+        squares += row == k ? 0 : squared_magnitude(x[row]);
         multiply_add(product, conjugate(x[row]), own[row]);
       }
       product = half_warp_sum(product);
@@ -107,17 +109,18 @@ TF_INLINE void factor_panel(Columns<T> panel, u32 top, HouseholderScratch<T>& sc
       const auto reflector = Reflector<T>::of(x[k], half_warp_sum(squares));
       if (column == k && lane == 0) scratch.reflectors[k] = reflector;
       if (column > k) {
-        multiply_add(product, conjugate(reflector.shift), own_first);
-        const T factor = times(-reflector.scale * reflector.scale, product);
+        multiply_add(product, reflector.shift, own_first);
+        const T factor = negated(times(conjugate(reflector.tau), product));
         add_multiple<kPanel>(own, factor, x, first, rows);
-        if (lane == k) multiply_add(own[k], factor, reflector.shift);
+        if (lane == k) multiply_add(own[k], reflector.shift, factor);
       }
     }
     __syncthreads();
   }
 }
 
-// T is the inverse of I plus the part of V^H V above the diagonal. A half-warp solves for a column.
+// T is the inverse of the upper triangle of V^H V, with 1 / tau on its diagonal. A half-warp solves
+// for a column.
 template <class T>
 TF_INLINE void store_t(Columns<T> v, u32 top, Columns<T> home, HouseholderScratch<T>& scratch) {
   const u32 column = half_warp(), row = half_warp_lane();
@@ -125,10 +128,10 @@ TF_INLINE void store_t(Columns<T> v, u32 top, Columns<T> home, HouseholderScratc
   __syncthreads();
   T t = convert<T>(row == column);
   for (u32 k = kPanel - 1; k > 0; --k) {
-    const T solved = from_half_warp(t, k);
+    const T solved = times(scratch.reflectors[k].tau, from_half_warp(t, k));
     if (row < k) multiply_add(t, negated(conjugate(scratch.products[k][row])), solved);
   }
-  home(home.rows + row, column) = t;
+  home(home.rows + row, column) = times(scratch.reflectors[row].tau, t);
 }
 
 // `counters` starts at zero. It holds a ticket counter, and how many panels of each matrix are
@@ -163,9 +166,9 @@ TF_INLINE void householder_qr(const Matrix* matrices, const Task* panels,
     T r = panel(row, j), v{};
     if (row >= top + j) {
       const Reflector<T> reflector = scratch.reflectors[j];
-      if (row == top + j) accumulate(r, reflector.shift);
-      v = times(reflector.scale, r);
-      r = row == top + j ? reflector.diagonal : T{};
+      v = r;
+      if (row == top + j) accumulate(v, convert<T>(reflector.shift));
+      r = convert<T>(row == top + j ? reflector.diagonal : 0);
     }
     if (row < side) triangle(top + j, row) = conjugate(r);
     if (row >= top) home(row, j) = panel(row, j) = v;

@@ -13,15 +13,15 @@ namespace tenferro {
 
 constexpr u32 kWarp = 32;
 
-// Applies the reflector of column `x`, which starts in row k, to column `y`.
-template <class T>
+// Applies the reflector of column `x`, which starts in row k, or its adjoint, to column `y`.
+template <bool Adjoint, class T>
 TF_INLINE void reflect_column(Reflector<T> reflector, const T* x, T* y, u32 k, u32 rows) {
-  T product = times(conjugate(reflector.shift), y[k]);
+  T product = times(reflector.shift, y[k]);
 #pragma unroll 4
   for (u32 row = k; row < rows; ++row) multiply_add(product, conjugate(x[row]), y[row]);
-  const T factor = times(-reflector.scale * reflector.scale, product);
+  const T factor = negated(times(conjugate_if<Adjoint>(reflector.tau), product));
   add_multiple<1>(y, factor, x, k, rows);
-  multiply_add(y[k], factor, reflector.shift);
+  multiply_add(y[k], reflector.shift, factor);
 }
 
 template <class T>
@@ -44,21 +44,21 @@ struct SmallQr {
   TF_INLINE void factor() const {
     const u32 lane = threadIdx.x;
     for (u32 k = 0; k < side(); ++k) {
-      const auto reflector = Reflector<T>::of(a(k, k), squared_norm(a.column(k), k, a.rows));
+      const auto reflector = Reflector<T>::of(a(k, k), squared_norm(a.column(k), k + 1, a.rows));
       if (lane == k) reflectors[k] = reflector;
       if (lane > k && lane < columns) {
-        reflect_column(reflector, a.column(k), a.column(lane), k, a.rows);
+        reflect_column<true>(reflector, a.column(k), a.column(lane), k, a.rows);
       }
       __syncthreads();
     }
   }
 
   TF_INLINE T r(u32 row, u32 j) const {
-    return row < j ? a(row, j) : row == j ? reflectors[j].diagonal : T{};
+    return row < j ? a(row, j) : convert<T>(row == j ? reflectors[j].diagonal : 0);
   }
 
   TF_INLINE void apply_q(T* y) const {
-    for (u32 k = side(); k-- > 0;) reflect_column(reflectors[k], a.column(k), y, k, a.rows);
+    for (u32 k = side(); k-- > 0;) reflect_column<false>(reflectors[k], a.column(k), y, k, a.rows);
   }
 };
 
@@ -207,17 +207,15 @@ struct SmallMatrix {
   TF_INLINE void finish_qr(SmallQr<T> qr) const {
     Element *q = result<Element>(0, rows * side), *r = result<Element>(1, side * columns);
     for (u32 k = 0; lane < columns && k < side; ++k) {
-      const Polar<T> diagonal = polar(qr.r(k, k));
-      const T entry = k == lane ? convert<T>(diagonal.magnitude)
-                                : times(conjugate(diagonal.phase), qr.r(k, lane));
-      r[k * columns + lane] = convert<Element>(times(scale, entry));
+      const double factor = scale * row_sign<P>(reflectors[k].diagonal);
+      r[k * columns + lane] = convert<Element>(times(factor, qr.r(k, lane)));
     }
     if (!has_vector) return;
     set_unit_vector(left.column(lane), lane, rows);
     qr.apply_q(left.column(lane));
-    const T phase = times(scale / scale, polar(qr.r(lane, lane)).phase);
+    const double sign = scale / scale * row_sign<P>(reflectors[lane].diagonal);
     for (u32 row = 0; row < rows; ++row) {
-      q[row * side + lane] = convert<Element>(times(phase, left(row, lane)));
+      q[row * side + lane] = convert<Element>(times(sign, left(row, lane)));
     }
   }
 

@@ -30,6 +30,12 @@ TF_INLINE u32 pivot_of(const T* column, u32 rows) {
   return half_warp_min(first);
 }
 
+// What multiplies the row of R with this diagonal entry, and its column of Q.
+template <class P>
+TF_INLINE double row_sign(double diagonal) {
+  return P::kKeepsSigns ? 1 : copysign(1.0, diagonal);
+}
+
 // A job's share of the results: those that belong to its panel's columns.
 template <class P, class T = typename P::Wide>
 struct Results {
@@ -82,13 +88,11 @@ struct Results {
   TF_INLINE void store_qr() const {
     const Matrix& matrix = *job.matrix;
     const Columns<T> r = job[matrix.triangle].panel(job.index);
-    const T phase = conjugate(polar(r(column, column - top)).phase);
-    share({times(one, phase), times(scale, phase), column, ~0u});
+    const double sign = row_sign<P>(convert<double>(r(column, column - top)));
+    share({convert<T>(one * sign), convert<T>(scale * sign), column, ~0u});
     store_left(0, job[matrix.vectors[0]], matrix.rows);
-    store_right(1, matrix.columns, [&](u32 row, u32 j) {
-      if (row == top + j) return convert<T>(polar(r(row, j)).magnitude * scale);
-      return times(stored[j].right, r(row, j));
-    });
+    store_right(1, matrix.columns,
+                [&](u32 row, u32 j) { return times(stored[j].right, r(row, j)); });
   }
 
   // The second pass's R is diagonal to rounding, and its Q holds the right vectors.

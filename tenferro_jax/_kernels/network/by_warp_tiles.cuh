@@ -1,4 +1,4 @@
-// A block's part of a middling step: a warp, or several together, sum one tile of the result on the
+// A block's part of a larger step: a warp, or several together, sum one tile of the result on the
 // FP64 tensor cores. The factors are in the L2 cache and a tile is used once, so fragments go
 // straight from global memory to registers.
 #pragma once

@@ -15,7 +15,11 @@ _EXPANSIONS: dict[Primitive, Callable[..., Any]] = {}
 
 
 def define_composite(
-    name: str, expand: Callable[..., Any], result_type: Callable[..., Any], needs_x64: bool = False
+    name: str,
+    expand: Callable[..., Any],
+    result_type: Callable[..., Any],
+    needs_x64: bool = False,
+    multiple_results: bool = False,
 ) -> Primitive:
     """With `needs_x64`, `expand` has 64-bit types whatever jax_enable_x64 says."""
 
@@ -25,9 +29,10 @@ def define_composite(
 
     def lowering(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         with jax.enable_x64(needs_x64 or jax.enable_x64.value):
-            return mlir.lower_fun(expand, multiple_results=False)(context, *operands, **params)
+            return mlir.lower_fun(expand, multiple_results)(context, *operands, **params)
 
     primitive = Primitive(name)
+    primitive.multiple_results = multiple_results
     primitive.def_impl(expansion)
     primitive.def_abstract_eval(result_type)
     mlir.register_lowering(primitive, lowering)

@@ -15,8 +15,11 @@ from tenferro_jax._ops.elementwise.primitive import Box, full
 from tenferro_jax._ops.indexing.gather_scatter import bind_gather, bind_scatter, gather_p, scatter_p
 from tenferro_jax._plan.indexing.gather import Addressing
 from tenferro_jax._plan.indexing.scatter import may_collide
-from tenferro_jax._scalar import Expr, table
+from tenferro_jax._scalar import Expr, single_if_half, table
+from tenferro_jax._scalar.expr import OPS
 from tenferro_jax._scalar.table import eq, ne, select
+
+_abs, _pow = OPS["abs"], OPS["pow"]
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ def _other_factors(windows: _Windows, operand: Any, updates: Any) -> jax.Array:
     """For each update, the product of the operand and the other updates that meet it.
 
     Zero factors are counted rather than divided by. A lone one is kept as the sum of the zeros,
-    so that second derivatives are right as well.
+    so that second derivatives are right as well. With more zeros the third is not finite.
     """
     if windows.unique or not may_collide(windows.addressing, windows.shape):
         return windows.gather(operand)
@@ -110,14 +113,20 @@ def _other_factors(windows: _Windows, operand: Any, updates: Any) -> jax.Array:
     zero_count = over_meeting(nothing, lambda u: eq(u, 0).astype(u.dtype), "add")
     zero_sum = over_meeting(nothing, lambda u: select(eq(u, 0), u, 0), "add")
 
-    def others(u: Expr, nonzeros: Expr, zero_count: Expr, zero_sum: Expr) -> Expr:
+    def others(u: Expr, start: Expr, nonzeros: Expr, zero_count: Expr, zero_sum: Expr) -> Expr:
         zero = eq(u, 0)
-        count = zero_count - zero.astype(u.dtype)
-        zeros = select(eq(count, 0), 1, select(eq(count, 1), zero_sum - select(zero, u, 0), 0))
+        count, rest = zero_count - zero.astype(u.dtype), zero_sum - select(zero, u, 0)
+        are_few = eq(count, 0) | eq(count, 1)
+        kink = _pow(_abs(select(are_few, 1, rest)), 1.5).astype(u.dtype)
+        zeros = select(are_few, select(eq(count, 0), 1, rest), kink)
         dropped_nan = ne(u, u) & eq(nonzeros, 0)  # a dropped window gathers zeros
-        return nonzeros / select(zero | dropped_nan, 1, u) * zeros
+        quotient = nonzeros / select(zero | dropped_nan, 1, u)
+        # Dividing by a tiny factor cannot bring back a product that has underflowed.
+        is_lost = (_abs(nonzeros) < tiny) & ne(start, 0) & ne(u, 0) & (_abs(u) < tiny**0.125)
+        return quotient * select(is_lost, float("nan"), zeros)
 
-    return _apply(others, updates, nonzeros, zero_count, zero_sum)
+    tiny = float(jnp.finfo(single_if_half(operand.dtype)).tiny)
+    return _apply(others, updates, windows.gather(operand), nonzeros, zero_count, zero_sum)
 
 
 def _scatter_transpose(

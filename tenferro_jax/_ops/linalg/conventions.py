@@ -67,6 +67,11 @@ def nonzero(x: jax.Array) -> jax.Array:
     return namespace(x).where(x == 0, 1, x)
 
 
+def nan_where(condition: jax.Array, x: jax.Array) -> jax.Array:
+    """It is linear in x, so it also spoils a cotangent."""
+    return x * jnp.where(condition, jnp.nan, 1).astype(x.real.dtype)
+
+
 def scale_of(x: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
     """A divisor near the largest magnitude, so that squares stay in range. It is 1 for zeros."""
     largest = abs(constant(x)).max(axis, keepdims=True, initial=0)
@@ -126,14 +131,18 @@ def with_positive_diagonal(q: jax.Array, r: jax.Array) -> tuple[jax.Array, jax.A
 
 
 def in_safe_range(
-    method: Callable[[jax.Array], Sequence[jax.Array]], a: jax.Array, scaled: Sequence[int]
+    method: Callable[[jax.Array], Sequence[jax.Array]],
+    a: jax.Array,
+    scaled: Sequence[int],
+    by_column: bool = False,
 ) -> list[jax.Array]:
     """Runs `method` on matrices whose largest entry is near 1. Its results at `scaled` are linear.
 
     A matrix that is not finite reaches it as zeros, on which no solver loops, and gets NaN.
     """
     is_finite = jnp.isfinite(a).all((-2, -1))
-    scale = _power_of_two(jnp.maximum(jnp.abs(a.real), jnp.abs(a.imag)).max((-2, -1)))
+    sizes = jnp.maximum(jnp.abs(a.real), jnp.abs(a.imag))
+    scale = _power_of_two(sizes.max(-2, keepdims=True) if by_column else sizes.max((-2, -1)))
 
     def for_each(x: jax.Array, like: jax.Array) -> jax.Array:
         return jnp.expand_dims(x, range(x.ndim, like.ndim))

@@ -1,14 +1,26 @@
 """The functions of `tj.linalg`."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from math import inf
+from numbers import Real
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from tenferro_jax._ops.core.arguments import numeric
 from tenferro_jax._ops.core.eager import jit_eager_calls
+from tenferro_jax._ops.core.primitive import whole
 from tenferro_jax._ops.grouped.functions import matrix_list
+from tenferro_jax._ops.linalg.conventions import adjoint, adjoint_times, hermitian_part
+from tenferro_jax._ops.linalg.derivatives.matrix_functions import (
+    differences_of,
+    polar_unitary,
+    with_eigenvalues,
+)
+from tenferro_jax._ops.linalg.derivatives.primitives import differentiable, differentiable_qr
+from tenferro_jax._ops.linalg.derivatives.spectrum import Rule
 from tenferro_jax._ops.linalg.primitive import decompose
 from tenferro_jax._plan.linalg.problem import Kind
 
@@ -31,40 +43,95 @@ class EighResult(NamedTuple):
 
 
 @jit_eager_calls("a")
-def svd(a: ArrayLike) -> SVDResult:
+def svd(a: ArrayLike, *, broadening: float | None = None) -> SVDResult:
     """The thin SVD `u, s, vh` of the last two axes of `a`. `s` descends.
 
     In each column of `u`, the first entry within 10% of the largest is real and positive. A large
     matrix goes to cuSOLVER, and then the op waits on the host.
 
-    Derivatives are finite where values tie, but leave out how those values mix. For a gradient that
-    is exact there, use `split` with `absorb`.
+    Derivatives are exact or NaN. Where values tie, a loss that reads both `s` and the vectors gets
+    NaN; `polar`, and `split` with `absorb`, are exact there.
+
+    Args:
+        broadening: makes derivatives approximate and always finite. In them `1 / x` becomes
+            `x / (x**2 + broadening)`, with `x` relative to the largest value.
     """
-    return SVDResult(*_of_a_stack("svd", a))
+    return SVDResult(*_of_a_stack("svd", "svd", a, broadening))
 
 
 @jit_eager_calls("a")
 def qr(a: ArrayLike) -> QRResult:
-    """The thin QR `q, r` of the last two axes of `a`. `r`'s diagonal is real and not negative."""
-    return QRResult(*_of_a_stack("qr", a))
+    """The thin QR `q, r` of the last two axes of `a`. `r`'s diagonal is real and not negative.
+
+    Derivatives are NaN if one of the first `min(m, n)` columns depends on those before it.
+    """
+    return QRResult(*_of_a_stack("qr", "qr", a))
 
 
 @jit_eager_calls("a")
-def eigh(a: ArrayLike) -> EighResult:
+def eigh(a: ArrayLike, *, broadening: float | None = None) -> EighResult:
     """The values `w`, ascending, and the vectors `v` of `(a + a^H) / 2`, over the last two axes.
 
     In each column of `v`, the first entry within 10% of the largest is real and positive. A large
     matrix goes to cuSOLVER, and then the op waits on the host.
 
-    Derivatives are finite where values tie, but leave out how those values mix. For a gradient that
-    is exact there, use `split` with `absorb`.
+    Derivatives are exact or NaN. Where values tie, a loss that reads both `w` and `v` gets NaN;
+    `hermitian_function` is exact there. `broadening` is as in `svd`.
     """
-    return EighResult(*_of_a_stack("eigh", a))
+    return EighResult(*_of_a_stack("eigh", "eigh", a, broadening))
 
 
-def grouped_svd(blocks: Sequence[ArrayLike]) -> list[SVDResult]:
+@jit_eager_calls("a")
+def svdvals(a: ArrayLike) -> jax.Array:
+    """The singular values of the last two axes of `a`, descending."""
+    return _of_a_stack("svdvals", "svd", a)[1]
+
+
+@jit_eager_calls("a")
+def eigvalsh(a: ArrayLike) -> jax.Array:
+    """The eigenvalues of `(a + a^H) / 2`, over the last two axes, ascending."""
+    return _of_a_stack("eigvalsh", "eigh", a)[0]
+
+
+def hermitian_function(a: ArrayLike, f: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """`v f(w) v^H` for the eigenvalues and vectors of `(a + a^H) / 2`, over the last two axes.
+
+    `f` acts on each of an array of values, and may be complex. The first derivative is exact at
+    ties, also by whatever `f` closes over.
+    """
+    op = "linalg.hermitian_function"
+    a = whole(_checked(op, "eigh", a))
+    if not callable(f):
+        raise TypeError(f"{op}: f must be a function such as jnp.exp, got {type(f).__name__}")
+    w, v = eigh(a)
+
+    def checked(w: jax.Array) -> jax.Array:
+        values = numeric(op, "f(w)", f(w))
+        if values.shape != w.shape:
+            raise ValueError(
+                f"{op}: f must give one number for each value, of shape {w.shape}; "
+                f"got {values.shape}"
+            )
+        return values.astype(w.dtype) if values.dtype.kind in "bi" else values
+
+    differences = differences_of(checked, w) if isinstance(a, jax.core.Tracer) else jnp.zeros(())
+    return with_eigenvalues(a, v, checked(w), differences)
+
+
+@jit_eager_calls("a")
+def polar(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """`u, p` with `a = u p`, over the last two axes: u is an isometry, and p positive semidefinite.
+
+    The first derivative is exact at ties. It is NaN if `a` has less than full rank.
+    """
+    a = whole(_checked("linalg.polar", "svd", a))
+    u = polar_unitary(a, *svd(a)) if a.size else a
+    return u, hermitian_part(adjoint_times(u, a))
+
+
+def grouped_svd(blocks: Sequence[ArrayLike], *, broadening: float | None = None) -> list[SVDResult]:
     """`svd` of matrices of any sizes, together. They are promoted to one dtype."""
-    return [SVDResult(*factors) for factors in _of_a_list("svd", blocks)]
+    return [SVDResult(*factors) for factors in _of_a_list("svd", blocks, broadening)]
 
 
 def grouped_qr(blocks: Sequence[ArrayLike]) -> list[QRResult]:
@@ -72,24 +139,64 @@ def grouped_qr(blocks: Sequence[ArrayLike]) -> list[QRResult]:
     return [QRResult(*factors) for factors in _of_a_list("qr", blocks)]
 
 
-def grouped_eigh(blocks: Sequence[ArrayLike]) -> list[EighResult]:
+def grouped_eigh(
+    blocks: Sequence[ArrayLike], *, broadening: float | None = None
+) -> list[EighResult]:
     """`eigh` of square matrices of any sizes, together. They are promoted to one dtype."""
-    return [EighResult(*factors) for factors in _of_a_list("eigh", blocks)]
+    return [EighResult(*factors) for factors in _of_a_list("eigh", blocks, broadening)]
 
 
-def _of_a_stack(kind: Kind, a: ArrayLike) -> Sequence[jax.Array]:
-    op = f"linalg.{kind}"
-    a = numeric(op, "a", a, "fc")
-    _check_shape(op, "a", kind, a.shape)
-    return decompose(kind, [a])[0]
+def parse_broadening(op: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{op}: broadening must be None or a number such as 1e-12, got {value!r}")
+    if not 0 < float(value) < inf:
+        raise ValueError(
+            f"{op}: broadening must be positive and finite, or None for exact derivatives; "
+            f"got {value}"
+        )
+    return float(value)
 
 
-def _of_a_list(kind: Kind, blocks: Sequence[ArrayLike]) -> list[Sequence[jax.Array]]:
+def _of_a_stack(name: str, kind: Kind, a: ArrayLike, broadening: Any = None) -> Sequence[jax.Array]:
+    op = f"linalg.{name}"
+    return _factors(op, kind, [_checked(op, kind, a)], broadening)[0]
+
+
+def _of_a_list(
+    kind: Kind, blocks: Sequence[ArrayLike], broadening: Any = None
+) -> list[Sequence[jax.Array]]:
     op = f"linalg.grouped_{kind}"
     matrices = matrix_list(op, "blocks", blocks)
     for i, matrix in enumerate(matrices):
         _check_shape(op, f"blocks[{i}]", kind, matrix.shape)
-    return decompose(kind, matrices) if matrices else []
+    return _factors(op, kind, matrices, broadening)
+
+
+def _factors(
+    op: str, kind: Kind, blocks: Sequence[jax.Array], broadening: Any
+) -> list[Sequence[jax.Array]]:
+    rule = Rule(kind, broadening=parse_broadening(op, broadening))
+
+    def with_derivatives(a: jax.Array, factors: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        if not isinstance(a, jax.core.Tracer):
+            return factors
+        if kind == "qr":
+            return differentiable_qr(a, *factors)
+        if kind == "svd":
+            return differentiable(rule, a, factors)[:3]
+        w, v = factors
+        v, w, *_ = differentiable(rule, hermitian_part(whole(a)), (v, w, adjoint(v)))
+        return w, v
+
+    return list(map(with_derivatives, blocks, decompose(kind, blocks))) if blocks else []
+
+
+def _checked(op: str, kind: Kind, a: ArrayLike) -> jax.Array:
+    a = numeric(op, "a", a, "fc")
+    _check_shape(op, "a", kind, a.shape)
+    return a
 
 
 def _check_shape(op: str, name: str, kind: Kind, shape: tuple[int, ...]) -> None:

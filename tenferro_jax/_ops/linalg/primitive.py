@@ -14,96 +14,90 @@ from tenferro_jax._ops.core.primitive import (
     bind,
     define,
     define_batching,
-    is_zero,
     result_like,
-    whole,
     zero_tangent,
 )
 from tenferro_jax._ops.elementwise.primitive import batch_at_front
 from tenferro_jax._ops.linalg.conventions import Leading, leading_of, standard_promotion
-from tenferro_jax._ops.linalg.derivatives import factor_tangents
-from tenferro_jax._ops.linalg.library import library_factors
+from tenferro_jax._ops.linalg.library import jax_factors, library_factors
 from tenferro_jax._plan.linalg.choose import plan_decompositions, plan_leading
-from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, FactorType, Kind, Stack
+from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, FactorType, Kind, Stack, StandIn
 from tenferro_jax._plan.steps import Plan
 from tenferro_jax._plan.target import Target
 
 
-def decompose(kind: Kind, blocks: Sequence[jax.Array]) -> list[Sequence[jax.Array]]:
-    """Each block's factors. The blocks have one dtype and the same batch axes."""
-    factors, count = bind(decompose_p, *blocks, kind=kind), FACTOR_COUNTS[kind]
+def decompose(
+    kind: Kind, blocks: Sequence[jax.Array], stands_in: StandIn = ""
+) -> list[Sequence[jax.Array]]:
+    """Each block's factors. The blocks have one dtype and the same batch axes.
+
+    They are constants, to which `derivatives/primitives.py` adds tangents.
+    `stands_in` is as in `Stack`.
+    """
+    factors = bind(decompose_p, *blocks, kind=kind, stands_in=stands_in)
+    count = FACTOR_COUNTS[kind]
     return [factors[first : first + count] for first in range(0, len(factors), count)]
 
 
 def leading(
-    kind: Kind, a: jax.Array, keep: int, guess: jax.Array | None = None, iterate: bool = True
+    kind: Kind,
+    a: jax.Array,
+    keep: int,
+    guess: jax.Array | None = None,
+    iterate: bool = True,
+    stands_in: StandIn = "",
 ) -> Leading:
-    """The `keep` largest values and their vectors, as constants: `differentiable` adds derivatives.
+    """The `keep` largest values and their vectors, as constants.
 
     `guess` has columns near the left vectors. Without `iterate`, only dense methods run.
     """
     if keep == min(a.shape[-2:]):
-        return leading_of(kind, decompose(kind, [jax.lax.stop_gradient(a)])[0], keep)
+        return leading_of(kind, decompose(kind, [a], stands_in)[0], keep)
     operands = [a] if guess is None else [a, guess]
-    return Leading(*bind(leading_p, *operands, kind=kind, keep=keep, iterate=iterate))
+    params = {"kind": kind, "stands_in": stands_in, "keep": keep, "iterate": iterate}
+    return Leading(*bind(leading_p, *operands, **params))
 
 
-def _stack(kind: Kind, a: Any) -> Stack:
-    return Stack(kind, prod(a.shape[:-2]), a.shape[-2], a.shape[-1], a.dtype)
+def _stack(a: Any, kind: Kind, stands_in: StandIn) -> Stack:
+    return Stack(kind, prod(a.shape[:-2]), a.shape[-2], a.shape[-1], a.dtype, stands_in)
 
 
 def _batched(a: Any, types: Sequence[FactorType]) -> list[Any]:
     return [result_like([a], (*a.shape[:-2], *shape), dtype) for shape, dtype in types]
 
 
-def _factor_types(*blocks: Any, kind: Kind) -> list[Any]:
-    return [aval for a in blocks for aval in _batched(a, _stack(kind, a).factor_types())]
+def _factor_types(*blocks: Any, **params: Any) -> list[Any]:
+    return [aval for a in blocks for aval in _batched(a, _stack(a, **params).factor_types())]
 
 
 @standard_promotion()
-def _portable_factors(*blocks: jax.Array, kind: Kind) -> list[jax.Array]:
-    def factors(a: jax.Array) -> list[jax.Array]:
+def _portable_factors(*blocks: jax.Array, kind: Kind, stands_in: StandIn) -> list[jax.Array]:
+    def factors(a: jax.Array) -> Sequence[jax.Array]:
         if a.size:
-            return library_factors(kind, a)
-        return [jnp.zeros(x.shape, x.dtype) for x in _factor_types(jax.typeof(a), kind=kind)]
+            return jax_factors(kind, a, stands_in) if stands_in else library_factors(kind, a)
+        types = _factor_types(jax.typeof(a), kind=kind, stands_in=stands_in)
+        return [jnp.zeros(x.shape, x.dtype) for x in types]
 
     return [factor for a in blocks for factor in factors(a)]
 
 
-def _plan_factors(target: Target, *blocks: Any, kind: Kind) -> Plan:
-    return plan_decompositions(tuple(_stack(kind, a) for a in blocks), target)
+def _plan_factors(target: Target, *blocks: Any, **params: Any) -> Plan:
+    return plan_decompositions(tuple(_stack(a, **params) for a in blocks), target)
 
 
-def _jvp_rule(blocks: Sequence[Any], dots: Sequence[Any], *, kind: Kind) -> tuple[Any, Any]:
-    results: list[Any] = []
-    tangents: list[Any] = []
-    for a, dot, factors in zip(blocks, dots, decompose(kind, blocks), strict=True):
-        results += factors
-        if is_zero(dot) or not a.size:
-            tangents += map(zero_tangent, factors)
-        else:
-            tangents += factor_tangents(kind, whole(dot), factors)
-    return results, tangents
-
-
-def _leading_types(a: Any, *_: Any, kind: Kind, keep: int, iterate: bool) -> list[Any]:
-    return _batched(a, _stack(kind, a).leading_types(keep))
+def _leading_types(a: Any, *_: Any, keep: int, iterate: bool, **params: Any) -> list[Any]:
+    return _batched(a, _stack(a, **params).leading_types(keep))
 
 
 @standard_promotion()
-def _portable_leading(a: jax.Array, *_: Any, kind: Kind, keep: int, iterate: bool) -> list[Any]:
-    return list(leading_of(kind, _portable_factors(a, kind=kind), keep))
+def _portable_leading(a: jax.Array, *_: Any, keep: int, iterate: bool, **params: Any) -> list[Any]:
+    return list(leading_of(params["kind"], _portable_factors(a, **params), keep))
 
 
 def _plan_leading(
-    target: Target, a: Any, *guess: Any, kind: Kind, keep: int, iterate: bool
+    target: Target, a: Any, *guess: Any, keep: int, iterate: bool, **params: Any
 ) -> Plan:
-    return plan_leading(_stack(kind, a), keep, iterate, bool(guess), target)
-
-
-def _leading_jvp(operands: Sequence[Any], dots: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    results = bind(leading_p, *operands, **params)
-    return results, list(map(zero_tangent, results))
+    return plan_leading(_stack(a, **params), keep, iterate, bool(guess), target)
 
 
 def _define(name: str, result_types: Any, portable: Any, plan: Any) -> Primitive:
@@ -111,14 +105,17 @@ def _define(name: str, result_types: Any, portable: Any, plan: Any) -> Primitive
         stacks = [batch_at_front(x, dim, size) for x, dim in zip(operands, dims, strict=True)]
         return bind(primitive, *stacks, **params)
 
+    def jvp_rule(operands: Sequence[Any], dots: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        results = bind(primitive, *operands, **params)
+        return results, list(map(zero_tangent, results))
+
     primitive = define(
         Op(name, ("operand{}",), result_types, portable, plan, multiple_results=True)
     )
     define_batching(primitive, batching_rule)
+    ad.primitive_jvps[primitive] = jvp_rule
     return primitive
 
 
 decompose_p = _define("tenferro_decompose", _factor_types, _portable_factors, _plan_factors)
 leading_p = _define("tenferro_leading", _leading_types, _portable_leading, _plan_leading)
-ad.primitive_jvps[decompose_p] = _jvp_rule
-ad.primitive_jvps[leading_p] = _leading_jvp

@@ -17,11 +17,15 @@ from tenferro_jax._ops.core.primitive import whole
 from tenferro_jax._ops.linalg.conventions import (
     adjoint,
     hermitian_part,
+    leading_of,
+    nonzero,
     norm_in_steps,
+    scale_of,
     standard_promotion,
 )
-from tenferro_jax._ops.linalg.derivatives import Rule
-from tenferro_jax._ops.linalg.differentiable import differentiable
+from tenferro_jax._ops.linalg.derivatives.primitives import differentiable_truncation
+from tenferro_jax._ops.linalg.derivatives.spectrum import Rule
+from tenferro_jax._ops.linalg.functions import parse_broadening, qr
 from tenferro_jax._ops.linalg.matricization import Matricization, parse_split
 from tenferro_jax._ops.linalg.powers import NO_POWERS, Power, Powers, powers_of
 from tenferro_jax._ops.linalg.primitive import decompose, leading
@@ -49,6 +53,11 @@ class Options(NamedTuple):
     cutoff_mode: str
     powers: Powers
     normalize: bool
+    broadening: float | None
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(self.method, self.powers, self.may_truncate, self.broadening)
 
 
 def split(
@@ -63,6 +72,7 @@ def split(
     absorb: str | tuple[float, float] | None = None,
     normalize: bool = False,
     guess: Split | ArrayLike | None = None,
+    broadening: float | None = None,
 ) -> Split:
     """Splits `x` into two tensors that share a new bond: `left, s, right, rank, discarded`.
 
@@ -83,11 +93,13 @@ def split(
         multiplet_tol: neighbours closer than this times the larger are kept or dropped together,
             except that one value is always kept.
         absorb: `(p, q)` gives `left = u * s**p` and `right = s**q * vh`. "left", "right" and
-            "both" are (1, 0), (0, 1) and (1/2, 1/2). At a tie a gradient is exact only through
-            these factors, since the tangent of `s` leaves out how tied values mix.
+            "both" are (1, 0), (0, 1) and (1/2, 1/2). At a tie, a loss of these two factors has an
+            exact gradient, and one that also reads `s` gets NaN.
         normalize: scales the kept values to norm 1.
         guess: an earlier result for a tensor of this shape, or just its `left`, for which zeros
             mean no guess. It changes only the time taken.
+        broadening: makes derivatives approximate and always finite, as in `linalg.svd`. The matrix
+            is then decomposed whole.
     """
     op = "split"
     x = numeric(op, "x", x, "fc")
@@ -95,7 +107,17 @@ def split(
     side = layout.shorter_side
     bond = side if max_rank is None else min(side, whole_number(f"{op}: max_rank", max_rank, 1))
     options, tolerances = parse_options(
-        op, layout, bond, side, method, cutoff, cutoff_mode, multiplet_tol, absorb, normalize
+        op,
+        layout,
+        bond,
+        side,
+        method,
+        cutoff,
+        cutoff_mode,
+        multiplet_tol,
+        absorb,
+        normalize,
+        broadening,
     )
     start = _guessed_left(op, guess, layout.shape(layout.left, bond), x.dtype)
     return _split(layout, options, whole(x), tolerances, start)
@@ -112,6 +134,7 @@ def parse_options(
     multiplet_tol: Any,
     absorb: Any,
     normalize: Any,
+    broadening: Any,
 ) -> tuple[Options, Tolerances]:
     """For a split that keeps `bond` of `side` values at most."""
     tolerances = Tolerances(
@@ -124,6 +147,7 @@ def parse_options(
         _one_of(op, "cutoff_mode", cutoff_mode, CUTOFF_MODES),
         _powers(op, absorb),
         flag(op, "normalize", normalize),
+        parse_broadening(op, broadening),
     )
     _check_method(op, options, layout, side, absorb)
     return options, tolerances
@@ -180,6 +204,10 @@ def _check_method(op: str, options: Options, layout: Matricization, side: int, a
                 f"traced, or max_rank is under the smaller side, {side}. "
                 "Use method 'svd'."
             )
+        if options.broadening is not None:
+            raise ValueError(
+                f"{op}: method {options.method!r} has no gaps to broaden. Use method 'svd'."
+            )
         if absorb is not None and options.powers != _powers(op, triangle):
             raise ValueError(
                 f"{op}: method {options.method!r} leaves the values in the {triangle} factor, so "
@@ -235,7 +263,7 @@ def _untruncated(left: jax.Array, s: jax.Array | None, right: jax.Array) -> Spli
 
 def _triangular_split(options: Options, a: jax.Array) -> Split:
     is_qr = options.method == "qr"
-    q, r = decompose("qr", [a if is_qr else adjoint(a)])[0]
+    q, r = qr(a if is_qr else adjoint(a))
     if options.normalize:
         for divisor in norm_in_steps(r, (-2, -1)):
             r = r / divisor
@@ -246,18 +274,18 @@ def _spectral_split(
     options: Options, a: jax.Array, tolerances: Tolerances, guess: jax.Array | None
 ) -> Split:
     a = hermitian_part(a) if options.method == "eigh" else a
-    u, s, vh, following, rest = leading(options.method, a, options.bond, guess)
-    *_, rank, discarded = _untruncated(u, s, vh)
+    keep = options.bond if options.broadening is None else min(a.shape[-2:])
+    found = leading(options.method, a, keep, guess)
+    bond, rank = options.bond, _untruncated(*found[:3]).rank
     if options.may_truncate:
-        rank, discarded = truncate(jnp.abs(s), following, rest, options.cutoff_mode, tolerances)
-        is_kept = jnp.arange(options.bond) < rank[..., None]
-        u, vh = jnp.where(is_kept[..., None, :], u, 0), jnp.where(is_kept[..., None], vh, 0)
-        s = jnp.where(is_kept, s, 0)
-    rule = Rule(options.method, options.powers, options.may_truncate)
-    _, s, _, left, right, discarded = differentiable(rule, a, u, s, vh, discarded)
+        _, s, _, following, rest = found if keep == bond else leading_of("svd", found[:3], bond)
+        rank = truncate(jnp.abs(s), following, rest, options.cutoff_mode, tolerances)
+    left, s, right, length, discarded = differentiable_truncation(
+        options.rule, a, found, bond, rank
+    )
     if options.normalize:
         left_power, right_power = (x.exponent for x in options.powers)
-        for divisor in norm_in_steps(s, -1):
+        for divisor in scale_of(s, -1), nonzero(length[..., None]):
             left = left * Power(-left_power)(divisor[..., None])
             right = right * Power(-right_power)(divisor[..., None])
             s = s / divisor

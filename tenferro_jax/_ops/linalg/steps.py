@@ -16,16 +16,31 @@ from tenferro_jax._ops.linalg.conventions import (
     with_signs_fixed,
 )
 from tenferro_jax._ops.linalg.layered_gram import layered_svd
-from tenferro_jax._ops.linalg.library import library_factors
+from tenferro_jax._ops.linalg.library import (
+    has_determined_small_values,
+    jax_factors,
+    library_factors,
+)
 from tenferro_jax._ops.linalg.subspace import subspace_iteration
-from tenferro_jax._plan.linalg.library import CuSolver, KeepLeading, LayeredGram, SubspaceIteration
+from tenferro_jax._plan.linalg.library import (
+    CuSolver,
+    KeepLeading,
+    LayeredGram,
+    SmallValues,
+    SubspaceIteration,
+)
 from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Stack
 from tenferro_jax._plan.steps import Step
 from tenferro_jax._runtime.calls import LIBRARY_STEPS, Buffers
 
 
 def _cusolver(method: CuSolver, a: jax.Array) -> Sequence[jax.Array]:
-    return library_factors(method.stack.kind, a.reshape(method.stack.shape), jitter=True)
+    stack = method.stack
+    factors = partial(
+        jax_factors if stack.stands_in else partial(library_factors, jitter=True), stack.kind
+    )
+    a = a.reshape(stack.shape)
+    return lax.map(factors, a) if method.is_looped else factors(a)
 
 
 def _in_double(stack: Stack, find: Callable[[jax.Array], Leading], a: jax.Array) -> list[Any]:
@@ -62,6 +77,20 @@ def _keep_leading(method: KeepLeading, *flat: jax.Array) -> Sequence[jax.Array]:
     return leading_of(stack.kind, list(map(jnp.reshape, flat, shapes)), method.keep)
 
 
+def _small_values(method: SmallValues, a: jax.Array, *ours: jax.Array) -> Sequence[jax.Array]:
+    stack = method.stack
+    a = a.reshape(stack.shape)
+
+    def by_the_library() -> list[jax.Array]:
+        u, s, vh = jax_factors("svd", a, stack.stands_in)
+        u, vh = with_signs_fixed(u, vh)
+        results = leading_of("svd", (u, s, vh), method.keep)
+        return [x.reshape(-1) for x in results[: len(ours)]]
+
+    is_needed = has_determined_small_values(a, ours[1].reshape(stack.batch, -1))
+    return lax.cond(is_needed, by_the_library, lambda: list(ours))
+
+
 @standard_promotion()
 def _call(run: Callable[..., Any], op: str, step: Step, buffers: Buffers) -> Sequence[jax.Array]:
     results = run(step.kernel, *(jnp.asarray(buffers[name]) for name in step.reads if name))
@@ -73,4 +102,5 @@ LIBRARY_STEPS |= {
     LayeredGram: partial(_call, _layered_gram),
     SubspaceIteration: partial(_call, _subspace),
     KeepLeading: partial(_call, _keep_leading),
+    SmallValues: partial(_call, _small_values),
 }

@@ -104,8 +104,13 @@ def _varying_as(a: jax.Array, carry: Any) -> Any:
 
 
 def _start(method: SubspaceIteration, a: jax.Array, guess: jax.Array | None) -> jax.Array:
-    """Random columns, the same on every run, after those of the guess that are of use."""
-    key = jax.random.key(0, impl="threefry2x32")
+    """Random columns, after those of the guess that are of use.
+
+    They are seeded by the matrix's bits. Fixed ones would miss a vector that is orthogonal to them.
+    """
+    bits = lax.bitcast_convert_type(a.real + a.imag, jnp.uint64)
+    odd = 2 * jnp.arange(a.size, dtype=jnp.uint64).reshape(a.shape) + 1
+    key = jax.random.key(jnp.sum((bits ^ bits >> 32) * odd), impl="threefry2x32")
     block = jax.random.uniform(key, (a.shape[0], method.width), jnp.float32, -1, 1).astype(a.dtype)
     if guess is None:
         return block

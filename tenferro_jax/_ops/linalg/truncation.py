@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 from jax.typing import ArrayLike
 
-from tenferro_jax._ops.linalg.conventions import namespace, nonzero, scale_of
+from tenferro_jax._ops.linalg.conventions import namespace, scale_of
 
 CUTOFF_MODES = "abs", "rel", "sum2", "rsum2"
 
@@ -19,8 +19,8 @@ class Tolerances(NamedTuple):
 
 def truncate(
     magnitudes: jax.Array, following: jax.Array, rest: jax.Array, mode: str, tolerances: Tolerances
-) -> tuple[jax.Array, jax.Array]:
-    """The rank, and the discarded share of the squared norm. With NaN, all is kept.
+) -> jax.Array:
+    """The rank. With NaN, all is kept.
 
     `magnitudes` descend. Beyond them lie values whose largest is `following` and whose norm is
     `rest`, which are discarded in any case.
@@ -43,6 +43,4 @@ def truncate(
     parts_multiplet = xp.abs(values - after) < multiplet * values
     # The largest rank whose last value is not dropped and ends a multiplet, or else 1.
     ranks = xp.arange(1, values.shape[-1] + 1, dtype=xp.int32)
-    rank = xp.max(xp.where(is_dropped | parts_multiplet, 1, ranks), -1)
-    discarded = xp.take_along_axis(tails, rank[..., None], -1)[..., 0]
-    return rank, discarded / nonzero(tails[..., 0])
+    return xp.max(xp.where(is_dropped | parts_multiplet, 1, ranks), -1)

@@ -33,6 +33,11 @@ def device_count(mesh: Any) -> int:
 def contract_in_slices(
     arrays: list[jax.Array], slices: Slices, numerics: Numerics, mesh: Mesh | AbstractMesh | None
 ) -> jax.Array:
+    if getattr(jax.config, "jax_scan3", False):
+        raise ValueError(
+            "einsum: a network cannot be sliced under JAX's experimental flag jax_scan3, which "
+            "drops loops that only update a carry. Turn the flag off, or raise memory_limit."
+        )
     shapes = map(slices.whole.shape, slices.whole.inputs)
     arrays = [whole(array).reshape(shape) for array, shape in zip(arrays, shapes, strict=True)]
     add_up = partial(_add_up, slices, numerics)

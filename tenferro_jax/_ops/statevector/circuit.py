@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import groupby, repeat
+from itertools import count, groupby, repeat
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from tenferro_jax._ops.core.arguments import flag, numeric
 from tenferro_jax._ops.core.primitive import whole
+from tenferro_jax._ops.elementwise.ldexp import ldexp, times_power_of_two
 from tenferro_jax._ops.statevector.states import as_batch, as_state, qubits_of, wire_list
 from tenferro_jax._ops.statevector.unitary import apply_circuit, apply_unitary_circuit
 from tenferro_jax._plan.shapes import check_ordered
@@ -23,6 +24,7 @@ _OP = "apply_gates"
 # XLA copies the arithmetic behind each listed gate into the kernel that gathers them, and takes
 # 40 ms to compile each copy. Past so many, a barrier makes it compute them beforehand.
 _MOST_INLINED = 16
+_LEVELS_IN_RANGE = 4  # products of 16 matrices with entries under 1 stay far from overflow
 
 _Arrays = list[jax.Array] | jax.Array
 
@@ -46,6 +48,12 @@ def apply_gates(
     """
     state, qubits = as_state(_OP, state)
     arrays, lists = _arrays(gates), _listed("wires", wires)
+    if not isinstance(arrays, list) and arrays.ndim == 2 and len(arrays) == arrays.shape[1]:
+        raise ValueError(
+            f"{_OP}: gates is one square array of shape {arrays.shape}, which could be a matrix or "
+            "a stack of diagonal gates. To apply a matrix H to wires 0 and 1 in turn, write "
+            "[H, H], [0, 1]; to both at once, [H], [(0, 1)]; for diagonal gates, list(gates)."
+        )
     if len(arrays) != len(lists):
         raise ValueError(
             f"{_OP}: wires must have an entry for each of the {len(arrays)} gates, "
@@ -104,16 +112,18 @@ def _apply(
         """Its number of wires, and whether it is stacked as a vector."""
         return len(fused.wires), len(fused.wires) != 2 and wires_of(fused).is_diagonal
 
-    circuit, stacks = [], []
+    circuit, stacks, exponents = [], [], []
     for (width, is_vector), alike in groupby(fuse_gates(gates, qubits_of(states)), kind):
         run = list(alike)
         if width == 2:
-            stack = _fused_matrices(run, arrays, gates)
+            stack, exponent = _fused_matrices(run, arrays, gates)
+            exponents += exponent
         else:
             shape = (1 << width,) * (1 if is_vector else 2)
             stack = _entries(arrays, [fused.members[0] for fused in run]).reshape(-1, *shape)
         circuit.append(tuple(map(wires_of, run)))
         stacks.append(stack[None])
+    states = ldexp(states, sum(exponents, jnp.int32(0))) if exponents else states
     apply = apply_unitary_circuit if unitary else apply_circuit
     return apply(tuple(circuit), states, *stacks).reshape(state.shape)
 
@@ -127,8 +137,11 @@ def _entries(arrays: _Arrays, positions: list[int]) -> jax.Array:
 
 def _fused_matrices(
     run: Sequence[FusedGate], arrays: _Arrays, gates: Sequence[GateWires]
-) -> jax.Array:
-    """Multiplies neighbouring factors of all the gates at once, so the program stays short."""
+) -> tuple[jax.Array, list[jax.Array]]:
+    """Multiplies neighbouring factors of all the gates at once, so the program stays short.
+
+    It also returns the powers of two that the products would be too large or small to hold.
+    """
     members = [(i, fused.wires) for fused in run for i in fused.members]
     entries = _entries(arrays, [i for i, _ in members])
     starts = starts_of([gates[i].size for i, _ in members])
@@ -136,13 +149,22 @@ def _fused_matrices(
     factors = jnp.where(places < 0, 0, entries[starts[:, None, None] + np.maximum(places, 0)])
 
     owners = np.repeat(np.arange(len(run)), [len(fused.members) for fused in run])
+    if len(owners) == len(run):
+        return factors, []
+    exponents, levels = jnp.zeros((len(owners), 1, 1), jnp.int32), count()
     while len(owners) > len(run):
+        if next(levels) % _LEVELS_IN_RANGE == 0:
+            own = jnp.frexp(jnp.abs(jax.lax.stop_gradient(factors)).max((1, 2), keepdims=True))[1]
+            factors, exponents = times_power_of_two(factors, -own), exponents + own
         firsts = np.flatnonzero((np.arange(len(owners)) - np.searchsorted(owners, owners)) % 2 == 0)
         is_paired = np.diff(firsts, append=len(owners)) == 2
         earlier, later = factors[firsts], factors[firsts + is_paired]
         products = (later[:, :, :, None] * earlier[:, None, :, :]).sum(2)
-        factors, owners = jnp.where(is_paired[:, None, None], products, earlier), owners[firsts]
-    return factors
+        factors = jnp.where(is_paired[:, None, None], products, earlier)
+        added = jnp.where(is_paired[:, None, None], exponents[firsts + is_paired], 0)
+        exponents, owners = exponents[firsts] + added, owners[firsts]
+    excess = jnp.where(jnp.abs(exponents) > jnp.finfo(factors.dtype).maxexp // 2, exponents, 0)
+    return times_power_of_two(factors, exponents - excess), [excess.sum(dtype=jnp.int32)]
 
 
 def _embedding(gate: GateWires, pair: tuple[int, ...]) -> np.ndarray:

@@ -11,6 +11,7 @@ from tenferro_jax._plan.linalg.library import (
     CuSolver,
     KeepLeading,
     LayeredGram,
+    SmallValues,
     SubspaceIteration,
 )
 from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Stack
@@ -63,6 +64,9 @@ def decomposition_seconds(stack: Stack, target: Target) -> float:
 @lru_cache(maxsize=256)
 def plan_decompositions(stacks: tuple[Stack, ...], target: Target) -> Plan:
     """The results are the first stack's factors, then the second's, and so on."""
+    if stacks[0].stands_in and stacks[0].kind == "svd":
+        (stack,) = stacks
+        return _checked(plan_decompositions((stack._replace(stands_in=""),), target), stack)
     count = FACTOR_COUNTS[stacks[0].kind]
     factors = [stack.buffers(stack.factor_types(), count * i) for i, stack in enumerate(stacks)]
     library, ours, _ = _divide(stacks, target)
@@ -88,6 +92,9 @@ def plan_decompositions(stacks: tuple[Stack, ...], target: Target) -> Plan:
 @lru_cache(maxsize=256)
 def plan_leading(stack: Stack, keep: int, iterate: bool, has_guess: bool, target: Target) -> Plan:
     """The `keep` largest values, fewer than all, and their vectors."""
+    if stack.stands_in:
+        plan = plan_leading(stack._replace(stands_in=""), keep, iterate, has_guess, target)
+        return _checked(plan, stack, keep)
     writes = stack.buffers(stack.leading_types(keep))
     results = tuple(buffer.name for buffer in writes)
     if not stack.batch:
@@ -105,6 +112,12 @@ def plan_leading(stack: Stack, keep: int, iterate: bool, has_guess: bool, target
     plan = plan_decompositions((stack,), target)
     last = Step(KeepLeading(stack, keep), plan.results, writes)
     return Plan((*plan.steps, last), plan.constants, results)
+
+
+def _checked(plan: Plan, stack: Stack, keep: int | None = None) -> Plan:
+    writes = stack.buffers(stack.leading_types(keep) if keep else stack.factor_types())
+    step = Step(SmallValues(stack, keep or stack.shorter), ("operand0", *plan.results), writes)
+    return replace(plan, steps=(*plan.steps, step)) if plan.steps else plan
 
 
 def _iteration(stack: Stack, keep: int, dense: float, target: Target) -> SubspaceIteration | None:

@@ -66,6 +66,7 @@ class GroupKernel:
     buffers: int  # the length of its list, if it has one
     staged_rows: int  # of the tallest panel that shared memory holds
     multiprocessors: int
+    keeps_signs: bool  # of a QR's diagonal, which are LAPACK's
 
     siblings = ()
 
@@ -135,7 +136,7 @@ def plan_group(
 
     Each has an operand and factors of its own, or all lie end to end in the same ones.
     """
-    kind, batch, *_, dtype = stacks[0]
+    kind, batch, *_, dtype, stands_in = stacks[0]
     group, wide = list(map(Padded, stacks)), stacks[0].wide_dtype
     sources, results = padded_list(operands, 1), padded_list([], len(factors))
     tables = {
@@ -167,6 +168,7 @@ def plan_group(
             buffers=buffers,
             staged_rows=staged,
             multiprocessors=target.multiprocessors,
+            keeps_signs=bool(stands_in),
         )
 
     listed = len(sources) + 1

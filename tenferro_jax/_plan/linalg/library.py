@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from math import sqrt
 
 from tenferro_jax._plan.linalg.problem import Stack
+from tenferro_jax._plan.shapes import ceil_div
 from tenferro_jax._plan.target import Target
 
 _LEAST_OVERSAMPLING = 32
-_BATCHED_QR_SIDE = 32  # up to which cuSOLVER factors a stack at once
+# jaxlib gives most stacks to cuBLAS's batched QR, which is unblocked. Past this side we loop.
+_BATCHED_QR_SIDE = 128
 _JACOBI_EIGH_SIDE = 32  # up to which JAX asks for cuSOLVER's Jacobi method
 _BATCHED_EIGH_SIDE = 128
 
@@ -21,9 +23,11 @@ def _qr_seconds(stack: Stack, target: Target) -> float:
     model = target.tuning.linalg
     arithmetic = model.qr_products * stack.product_flops(stack.shorter) * flop_seconds(target)
     latency = model.qr_column * stack.shorter + model.library_call
-    if stack.longer <= _BATCHED_QR_SIDE:
-        return arithmetic + latency + stack.batch * model.batched_matrix
-    return arithmetic + stack.batch * latency
+    if stack.batch == 1 or stack.longer > _BATCHED_QR_SIDE:
+        return arithmetic + stack.batch * latency
+    waves = stack._replace(batch=ceil_div(stack.batch, target.multiprocessors))
+    unblocked = model.unblocked_qr_flop * waves.product_flops(stack.shorter)
+    return arithmetic + latency + unblocked + stack.batch * model.batched_matrix
 
 
 def _eigh_seconds(stack: Stack, target: Target) -> float:
@@ -60,7 +64,12 @@ class CuSolver(LibraryMethod):
 
     @property
     def strategy(self) -> str:
-        return f"cuSOLVER {self.stack.kind}"
+        return f"cuSOLVER {self.stack.kind}" + ", one by one" * self.is_looped
+
+    @property
+    def is_looped(self) -> bool:
+        stack = self.stack
+        return stack.kind == "qr" and stack.batch > 1 and stack.longer > _BATCHED_QR_SIDE
 
     def seconds(self, target: Target) -> float:
         return (_qr_seconds if self.stack.kind == "qr" else _eigh_seconds)(self.stack, target)
@@ -125,4 +134,14 @@ class KeepLeading(LibraryMethod):
     keep: int
 
     strategy = "truncation"
+    flops = 0
+
+
+@dataclass(frozen=True)
+class SmallValues(LibraryMethod):
+    """Replaces an SVD by cuSOLVER's, where that may get its small values to more digits."""
+
+    keep: int
+
+    strategy = "check of the small values"
     flops = 0

@@ -10,6 +10,7 @@ from tenferro_jax._plan.tables import result_name
 from tenferro_jax._scalar import real_dtype
 
 Kind = Literal["svd", "qr", "eigh"]
+StandIn = Literal["", "factors", "values"]  # what the call that is replaced computes
 FactorType = tuple[tuple[int, ...], np.dtype]
 
 FACTOR_COUNTS = {"svd": 3, "qr": 2, "eigh": 2}
@@ -23,6 +24,8 @@ class Stack(NamedTuple):
     rows: int
     columns: int
     dtype: np.dtype
+    # It replaces a call of JAX's. So a QR has LAPACK's signs, and an SVD the library's accuracy.
+    stands_in: StandIn = ""
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -24,6 +24,7 @@ class SmallKernel:
     buffers: int
     bytes: int
     flops: int
+    keeps_signs: bool  # of a QR's diagonal, which are LAPACK's
 
     @property
     def strategy(self) -> str:
@@ -53,7 +54,7 @@ def plan_small(
     stacks: Sequence[Stack], operands: Sequence[str], factors: Sequence[Buffer], target: Target
 ) -> Plan:
     """The stacks have one kind, dtype and batch, and none is empty."""
-    kind, batch, *_, dtype = stacks[0]
+    kind, batch, *_, dtype, stands_in = stacks[0]
     sources = padded_list(operands, len(factors))
     tables = {
         "matrices": matrix_table(list(map(Padded, stacks)), len(sources)),
@@ -68,6 +69,7 @@ def plan_small(
         buffers=len(sources) + len(factors),
         bytes=sum(stack.bytes for stack in stacks) + sum(factor.bytes for factor in factors),
         flops=sum(stack.product_flops(stack.shorter) for stack in stacks),
+        keeps_signs=bool(stands_in),
     )
     reads = *(constant.name for constant in constants), *sources
     return Plan((Step(kernel, reads, tuple(factors)),), constants)

@@ -12,7 +12,7 @@ from tenferro_jax._plan.network.program import Builder, Network, Value
 from tenferro_jax._plan.network.rooting import rooted_in_the_middle
 from tenferro_jax._plan.network.schedule import network_seconds
 from tenferro_jax._plan.network.stems import with_fused_stems
-from tenferro_jax._plan.network.tree import Tree
+from tenferro_jax._plan.network.tree import FusedStem, Tree
 from tenferro_jax._plan.target import Target
 
 
@@ -22,9 +22,9 @@ def planned_seconds(tree: Tree, target: Target) -> float:
     return network_seconds(builder.extract([len(builder.values) - 1])[0], target)
 
 
-def program_of(tree: Tree, target: Target) -> Builder:
+def program_of(tree: Tree, target: Target, may_reroot: bool = True) -> Builder:
     """Its operands are the tree's leaves, and its last value is the result."""
-    tree = with_fused_stems(rooted_in_the_middle(tree), target)
+    tree = with_fused_stems(rooted_in_the_middle(tree) if may_reroot else tree, target)
     leaves = tuple(map(Value, tree.inputs, tree.dtypes))
     builder = Builder(Network(tuple(tree.extents), leaves, (), tree.compute))
     orders = axis_orders(tree, target)
@@ -44,4 +44,8 @@ def program_of(tree: Tree, target: Target) -> Builder:
         a, b = tree.children[node]
         products = ((factor(a, b), factor(b, a)),)
         numbers[node] = builder.add(Value(orders[node], tree.dtypes[node], products))
+    builder.stems = [
+        FusedStem(numbers[start], [[numbers[node] for node in run] for run in runs])
+        for start, runs in tree.stems
+    ]
     return builder

@@ -1,6 +1,6 @@
 """How a contraction in a shared launch is divided among threads.
 
-A small one goes by elements of its result (by_elements.cuh). A middling one goes by warp tiles on
+A small one goes by elements of its result (by_elements.cuh). A larger one goes by warp tiles on
 the tensor cores (by_warp_tiles.cuh), if that takes about as long as a launch of its own would. So
 does a small one whose threads would have long sums.
 """

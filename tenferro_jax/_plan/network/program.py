@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tenferro_jax._plan.network.tree import FusedStem
 from tenferro_jax._plan.problem import ComputeType, Labels
 from tenferro_jax._scalar import real_dtype
 
@@ -91,7 +92,9 @@ class Builder:
     def __init__(self, network: Network) -> None:
         self._network = network
         self.values = list(network.values)
+        self.shape = network.shape
         self.one: int | None = None  # an operand, if a value needs it; the caller supplies it
+        self.stems: list[FusedStem] = []
 
     def add(self, value: Value) -> int:
         self.values.append(value)

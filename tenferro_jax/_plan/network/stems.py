@@ -14,7 +14,7 @@ import numpy as np
 
 from tenferro_jax._plan.contraction.choose import estimated_seconds
 from tenferro_jax._plan.contraction.roofline import Roofline, gemm_rate, roofline
-from tenferro_jax._plan.network.tree import Legs, Tree
+from tenferro_jax._plan.network.tree import FusedStem, Legs, Tree
 from tenferro_jax._plan.problem import Arithmetic, Sides, contraction_of
 from tenferro_jax._plan.shapes import ceil_div
 from tenferro_jax._plan.steps import LAUNCH_SECONDS
@@ -54,8 +54,13 @@ def with_fused_stems(tree: Tree, target: Target) -> Tree:
     planner = _Planner(fused, target)
     renamed = {leaf: leaf for leaf in range(len(tree.inputs))}
     for top, node, factors in _stems(tree):
+        stem = None
         for run in planner.best_runs(node, [renamed[factor] for factor in factors]):
+            if len(run) > 1:
+                stem = stem or FusedStem(node, [])
+                stem.runs.append(run)
             node = fused.join(node, reduce(fused.join, run))
+        fused.stems += [stem] if stem else []
         renamed[top] = node
     return fused
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,13 @@ from tenferro_jax._scalar import real_dtype
 
 # A subtree's open labels, each with the number of its leaves that have it.
 Legs = dict[int, int]
+
+
+class FusedStem(NamedTuple):
+    """A large tensor, and the runs of its later factors that are multiplied together first."""
+
+    start: int
+    runs: list[list[int]]
 
 
 def pairs_of(path: Iterable[Sequence[int]], count: int) -> Iterator[tuple[int, int]]:
@@ -79,6 +87,7 @@ class Tree(OpenLabels):
         self.is_empty = 0 in extents
         self.sizes = [self.size(legs) for legs in self.legs]
         self.dtypes = list(dtypes)
+        self.stems: list[FusedStem] = []
         self.children: dict[int, tuple[int, int]] = {}  # the larger one first
 
     def unjoined(self) -> "Tree":

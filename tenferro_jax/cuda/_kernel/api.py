@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import jax
@@ -88,10 +88,11 @@ class Kernel:
             )
         self._program = self._program.up_to_date()
         operands: list[jax.Array] = []
+        classify = partial(_classify, operands, isinstance(self._program, Source))
         try:
             launch = UserLaunch(
                 self._program,
-                tuple(_classify(n, argument, operands) for n, argument in enumerate(arguments, 1)),
+                tuple(classify(n, argument) for n, argument in enumerate(arguments, 1)),
                 dimensions("grid", grid),
                 dimensions("block", block),
                 None if cluster is None else dimensions("cluster", cluster),
@@ -112,8 +113,8 @@ def _text(what: str, value: Any) -> str:
     return value
 
 
-def _classify(number: int, argument: Any, operands: list[jax.Array]) -> Argument:
-    """Appends an array to `operands`."""
+def _classify(operands: list[jax.Array], has_types: bool, number: int, argument: Any) -> Argument:
+    """Appends an array to `operands`. Only source says what a kernel's pointers point to."""
     if argument is None or isinstance(argument, Out | Scratch | PerBatch):
         return argument
     if isinstance(argument, np.ndarray) and argument.dtype.names and argument.ndim == 0:
@@ -123,7 +124,12 @@ def _classify(number: int, argument: Any, operands: list[jax.Array]) -> Argument
     updated = isinstance(argument, InOut)
     array = argument.array if updated else argument
     if isinstance(array, np.ndarray) and array.dtype.names is None:
-        array = jnp.asarray(array)
+        given, array = array.dtype, jnp.asarray(array)
+        if array.dtype != given and not has_types:
+            raise TypeError(
+                f"argument {number} is of {given}, which JAX would narrow to {array.dtype}. Turn "
+                "on jax_enable_x64, or convert it with astype"
+            )
     if not isinstance(array, jax.Array) or jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
         raise TypeError(
             f"argument {number} must be a numeric array, a scalar, Out, InOut of an array, Scratch "

@@ -14,7 +14,7 @@ from tenferro_jax._ops.core.primitive import bind, define_batching, result_like
 from tenferro_jax._runtime.device import current_target
 from tenferro_jax._runtime.fences import ffi_call, map_rows
 from tenferro_jax._runtime.nested_slices import register_lowerings
-from tenferro_jax.cuda._kernel.arguments import Scratch
+from tenferro_jax.cuda._kernel.arguments import PerBatch, Scratch
 from tenferro_jax.cuda._kernel.launch import UserLaunch
 
 VMAP_METHODS = "sequential", "sequential_unrolled", "expand_dims", "broadcast_all"
@@ -96,6 +96,14 @@ def _batch(
         unroll = vmap_method.endswith("unrolled")
         results = map_rows(lambda *rows: call(rows, launch), operands, mapped, unroll)
     else:
+        if size != 1 and not any(
+            isinstance(x, PerBatch) for x in (*launch.arguments, *launch.grid)
+        ):
+            raise ValueError(
+                f"{launch.program.name}: with vmap_method={vmap_method!r} one launch covers the "
+                "batch, but nothing tells the kernel its size. Wrap the grid's extent or a count "
+                "in tj.cuda.PerBatch, or use vmap_method='sequential'."
+            )
         for i, (x, operand) in enumerate(zip(operands, launch.operands, strict=True)):
             if i not in mapped:
                 whole = operand.updated or vmap_method == "broadcast_all"

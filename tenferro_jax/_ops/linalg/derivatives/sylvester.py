@@ -15,27 +15,19 @@ from jax import lax
 from tenferro_jax._ops.linalg.conventions import (
     adjoint,
     adjoint_times,
+    nan_where,
     nonzero,
     scale_of,
     squared_magnitude,
     times,
 )
+from tenferro_jax._ops.linalg.derivatives.spectrum import noise_level
 from tenferro_jax._plan.linalg.problem import Kind
 
 Operator = Callable[[jax.Array], jax.Array]
 
 _GRAM_COLUMNS = 24  # up to so many for each kept one, forming the Gram matrix saves products
-_STEPS_PER_ROW = 4  # exact arithmetic would need one at most
-
-
-def noise_level(dtype: Any) -> float:
-    """Values under this share of the largest are rounding errors."""
-    return 4 * float(jnp.finfo(dtype).eps)
-
-
-def tie_tolerance(dtype: Any) -> float:
-    """The relative gap under which two values count as tied."""
-    return float(jnp.finfo(dtype).eps) ** (2 / 3)
+_STEPS_PER_ROW = 20  # exact arithmetic would need one at most
 
 
 def solve_sylvester(
@@ -68,10 +60,7 @@ def _solve(operator: Operator, b: jax.Array) -> jax.Array:
 
 
 def _conjugate_gradients(operator: Operator, b: jax.Array) -> jax.Array:
-    """Each column on its own. A library's solver would couple them, and diverge at a parted tie.
-
-    There the system is singular, and that column is given as if nothing had been discarded.
-    """
+    """Each column on its own, which a library's solver would couple. One that fails is NaN."""
 
     def squares(x: jax.Array) -> jax.Array:
         return jnp.sum(squared_magnitude(x), -2, keepdims=True)
@@ -88,12 +77,12 @@ def _conjugate_gradients(operator: Operator, b: jax.Array) -> jax.Array:
         step, x, residual, direction, error = state
         image = operator(direction)
         curvature = jnp.sum((direction.conj() * image).real, -2, keepdims=True)
-        is_singular = (error > goal) & (curvature <= tie_tolerance(b.dtype) * squares(direction))
-        moves = (error > goal) & ~is_singular
-        length = jnp.where(moves, error / nonzero(curvature), 0)
-        x, residual = jnp.where(is_singular, b, x + length * direction), residual - length * image
+        moves = error > goal
+        length = jnp.where(moves, error / jnp.where(curvature > 0, curvature, jnp.nan), 0)
+        x, residual = x + length * direction, residual - length * image
         new_error = jnp.where(moves, squares(residual), 0)
         return step + 1, x, residual, residual + new_error / nonzero(error) * direction, new_error
 
     start = 0, 0 * b, b, b, squares(b)  # the product keeps a NaN, which stops the loop
-    return lax.while_loop(is_unfinished, advance, start)[1] * scale
+    _, x, *_, error = lax.while_loop(is_unfinished, advance, start)
+    return nan_where(error > goal, x) * scale

@@ -1,0 +1,1 @@
+"""Derivatives of the decompositions, which are exact or NaN. `primitives.py` is the way in."""
