@@ -130,6 +130,7 @@ class Arithmetic:
     scales: bool = False  # there is an alpha
     accumulates: bool = False  # there are a beta and an `into`
     compute: ComputeType = FULL
+    is_eager: bool = False  # the call is outside `jit`, so its plan should compile little
 
     @cached_property
     def accumulator(self) -> np.dtype:

@@ -38,7 +38,6 @@ class Target:
     half_rate: int = 0  # likewise, for half types that are summed in float32
     mma: tuple[MmaAtom, ...] = ()  # the tensor core instructions that our kernels may use
     tuning: Tuning = _H100
-    is_eager: bool = False  # the plan is for a call outside `jit`, which should compile little
 
     @property
     def arch(self) -> str:

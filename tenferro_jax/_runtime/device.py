@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -11,9 +10,6 @@ import jax
 from tenferro_jax._plan.target import OLDEST_CAPABILITY, Target, target_for
 
 _DEFAULT_ARCH = "sm_90"
-
-# True round an eager call. JAX keeps what it traces and compiles for each value apart.
-called_eagerly = jax.make_user_context(False)
 
 
 def local_gpus() -> list[Any]:
@@ -49,5 +45,4 @@ def current_target() -> Target:
             f"tenferro-jax needs a GPU of architecture sm_{OLDEST_CAPABILITY} or newer, got "
             f"sm_{capability}. Set JAX_PLATFORMS=cpu to run without the GPU."
         )
-    target = target_for(capability)
-    return replace(target, is_eager=True) if called_eagerly.value else target
+    return target_for(capability)

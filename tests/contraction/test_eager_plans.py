@@ -13,23 +13,23 @@ import tenferro_jax as tj
 from benchmarks.eager import one_einsum, pair_by_pair
 from tenferro_jax._codegen import launch_of
 from tenferro_jax._ops.contraction import primitive
+from tenferro_jax._ops.core.eager import called_eagerly
 from tenferro_jax._ops.network import einsum
 from tenferro_jax._plan.contraction import cublas, direct
 from tenferro_jax._plan.contraction.choose import plan_contraction
 from tenferro_jax._plan.contraction.eager import eager_choice, eager_gemm_plan
 from tenferro_jax._plan.target import target_for
-from tenferro_jax._runtime.device import called_eagerly, current_target
+from tenferro_jax._runtime.device import current_target
 from tests.support import slow
 from tests.support.backends import has_gpu, lowered_for_cuda, on_kernels
 from tests.support.problems import Case, cases
 from tests.support.programs import array
 
-JITTED = target_for(90)
-EAGER = replace(JITTED, is_eager=True)
+TARGET = target_for(90)
 
 
-def eager_here():
-    return replace(current_target(), is_eager=True)
+def eagerly(case):
+    return replace(case, is_eager=True).problem
 
 
 def kinds(plan):
@@ -70,16 +70,16 @@ def as_if_eager(monkeypatch):
     ids=lambda x: getattr(x, "spec", x),
 )
 def test_they_give_what_numpy_gives(case, steps):
-    assert kinds(plan_contraction(case.problem, EAGER)) == steps
-    case.check(plan_contraction(case.problem, eager_here()))
+    assert kinds(plan_contraction(eagerly(case), TARGET)) == steps
+    case.check(plan_contraction(eagerly(case), current_target()))
 
 
 @pytest.mark.slow
 @settings(max_examples=30)
 @given(cases(most_products=1 << 23, most_elements=1 << 19))
 def test_drawn_ones_do(case):
-    assume(eager_choice(case.problem, eager_here()))
-    case.check(plan_contraction(case.problem, eager_here()))
+    assume(eager_choice(eagerly(case), current_target()))
+    case.check(plan_contraction(eagerly(case), current_target()))
 
 
 @pytest.mark.slow
@@ -89,8 +89,8 @@ def test_drawn_ones_do(case):
 def test_any_tensor_may_be_permuted_round_cublas(spec, dtype, scaling):
     extents = {"z": 3, "a": 5, "b": 7, "j": 9, "k": 11}
     case = Case(spec, extents, (dtype,) * 3, (True, False), scaling)
-    layout = cublas.best_layout(case.problem, eager_here())
-    case.check(eager_gemm_plan(case.problem, layout, eager_here()))
+    layout = cublas.best_layout(eagerly(case), current_target())
+    case.check(eager_gemm_plan(eagerly(case), layout, current_target()))
 
 
 @pytest.mark.slow
@@ -120,8 +120,8 @@ def test_a_new_bond_compiles_nothing(as_if_eager, product, dtype):
 
 
 def test_all_shapes_share_a_source():
-    problems = (Case("akb,jk->bja", dict(a=n, b=n + 1, j=50, k=n)).problem for n in (70, 99, 128))
-    kernels = [x.kernel for problem in problems for x in plan_contraction(problem, EAGER).steps]
+    problems = (eagerly(Case("akb,jk->bja", dict(a=n, b=n + 1, j=50, k=n))) for n in (70, 99, 128))
+    kernels = [x.kernel for problem in problems for x in plan_contraction(problem, TARGET).steps]
     assert len({launch_of(x).source for x in kernels if type(x) is not cublas.Gemm}) == 1
 
 
@@ -137,15 +137,15 @@ def test_all_shapes_share_a_source():
     ids=lambda case: str(case.extents),
 )
 def test_the_usual_plan_holds_where_it_is_worth_its_compile_or_needs_none(case):
-    def sources(target):
-        return [launch_of(x.kernel).source for x in plan_contraction(case.problem, target).steps]
+    def sources(problem):
+        return [launch_of(x.kernel).source for x in plan_contraction(problem, TARGET).steps]
 
-    assert sources(EAGER) == sources(JITTED)
+    assert sources(eagerly(case)) == sources(case.problem)
 
 
 def test_a_memory_bound_contraction_gets_no_large_temporary():
-    problem = Case("akb,jk->bja", {"a": 500, "b": 500, "j": 24, "k": 24}).problem
-    assert "G" not in kinds(plan_contraction(problem, EAGER))
+    problem = eagerly(Case("akb,jk->bja", {"a": 500, "b": 500, "j": 24, "k": 24}))
+    assert "G" not in kinds(plan_contraction(problem, TARGET))
 
 
 CALLS = {
@@ -174,7 +174,7 @@ def lowerings(monkeypatch):
         pytest.skip("watches the portable lowering")
     seen, product = [], primitive.product
     monkeypatch.setattr(
-        primitive, "product", lambda *x: seen.append(current_target().is_eager) or product(*x)
+        primitive, "product", lambda *x: seen.append(called_eagerly.value) or product(*x)
     )
     return seen
 

@@ -228,10 +228,10 @@ def test_emulation_is_left_out_where_it_gains_nothing(sides, dtype):
 @pytest.mark.jax_free
 def test_an_eager_call_is_emulated_if_that_saves_more_than_a_compile_is_worth():
     def is_emulated(side):
-        problem = case_of("ik,kj->ij", dict.fromkeys("ijk", side), F32, EMULATED).problem
-        return (
-            len(choose.plan_contraction(problem, replace(target_for(90), is_eager=True)).steps) > 1
+        case = replace(
+            case_of("ik,kj->ij", dict.fromkeys("ijk", side), F32, EMULATED), is_eager=True
         )
+        return len(choose.plan_contraction(case.problem, target_for(90)).steps) > 1
 
     assert is_emulated(4096) and not is_emulated(2048)
 

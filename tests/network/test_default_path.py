@@ -45,7 +45,8 @@ def lattice(side, bond):
 
 
 def default_path(equation):
-    return fastest_path(equation, Numerics((DTYPE,) * len(equation.inputs), DTYPE, FULL), TARGET)
+    numerics = Numerics((DTYPE,) * len(equation.inputs), DTYPE, FULL)
+    return fastest_path(equation, numerics, TARGET, is_eager=False)
 
 
 def seconds(equation, optimize):

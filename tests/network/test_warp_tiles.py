@@ -166,7 +166,7 @@ def test_a_long_chain_repeats_bit_for_bit(rng):
         (Case(*THIN, ("int64",) * 3), TARGET),
         (Case(*THIN, ("float32",) * 3), target_for(80)),
         (Case(*THIN), target_for(120)),
-        (Case(*THIN), replace(TARGET, is_eager=True)),
+        (Case(*THIN, is_eager=True), TARGET),
     ],
 )
 def test_what_would_be_slow_in_warp_tiles_keeps_its_own_launch(case, target):

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 import tenferro_jax as tj
 from tenferro_jax._ops.contraction import primitive as contraction
+from tenferro_jax._ops.core.eager import called_eagerly
 from tenferro_jax._runtime import calls, compiler, precompile
 from tests.support.backends import lowered_for_cuda
 from tests.support.programs import array
@@ -125,6 +126,21 @@ def test_each_op_is_planned_once(sources, monkeypatch):
     monkeypatch.setattr(contraction, "plan_contraction", lambda *x: problems.append(x) or plan(*x))
     lowered_for_cuda(lambda x, gate: circuit()(circuit()(x, gate), gate), STATE, GATE)
     assert len(problems) == len(SPECS)
+
+
+def test_a_plan_left_from_a_jitted_program_does_not_serve_an_eager_call(sources, monkeypatch):
+    def last(state, gate):
+        return tj.contract(SPECS[-1], gate, state)
+
+    def lowered_eagerly():
+        with called_eagerly(True):  # `keep_unused` skips the pass that would drop the old plans
+            return lowered_for_cuda(lambda *x: last(*x), STATE, GATE, keep_unused=True)
+
+    expected = lowered_eagerly()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(calls, "cubin_for", lambda *_: 1 / 0)
+        lowered_for_cuda(circuit(), STATE, GATE)
+    assert lowered_eagerly() == expected
 
 
 def test_an_earlier_program_for_the_cpu_adds_nothing(sources):

@@ -21,6 +21,7 @@ class Case:
     conjugate: tuple = (False, False)
     scaling: int = 0  # 1 with alpha; 2 with beta and into as well
     compute: ComputeType = FULL
+    is_eager: bool = False
 
     def __post_init__(self):
         self.dtypes = tuple(map(np.dtype, self.dtypes))
@@ -30,7 +31,7 @@ class Case:
             c and d.kind == "c" for c, d in zip(self.conjugate, self.dtypes, strict=False)
         )
         arithmetic = Arithmetic(
-            self.dtypes, conjugate, self.scaling > 0, self.scaling > 1, self.compute
+            self.dtypes, conjugate, self.scaling > 0, self.scaling > 1, self.compute, self.is_eager
         )
         self.problem = contraction_of(*zip(self.terms, self.shapes, strict=True), arithmetic)
 

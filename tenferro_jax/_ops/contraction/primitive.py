@@ -17,6 +17,7 @@ from jax.interpreters import ad
 
 from tenferro_jax._ops.contraction.portable import product, spread
 from tenferro_jax._ops.core import portable
+from tenferro_jax._ops.core.eager import called_eagerly
 from tenferro_jax._ops.core.primitive import (
     Op,
     bind,
@@ -82,7 +83,8 @@ def _result_type(*operands: Any, shape: tuple[int, ...], dtype: np.dtype, **_: A
 
 def _arithmetic(lhs: Any, rhs: Any, scaling: Sequence[Any], params: dict[str, Any]) -> Arithmetic:
     dtypes, count = (lhs.dtype, rhs.dtype, params["dtype"]), len(scaling)
-    return Arithmetic(dtypes, params["conj"], count > 0, count > 1, params["compute"])
+    compute, is_eager = params["compute"], called_eagerly.value
+    return Arithmetic(dtypes, params["conj"], count > 0, count > 1, compute, is_eager)
 
 
 def _portable(lhs: jax.Array, rhs: jax.Array, *scaling: jax.Array, **params: Any) -> jax.Array:

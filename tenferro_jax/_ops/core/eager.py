@@ -14,12 +14,14 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from tenferro_jax._plan.indexing.views import View
-from tenferro_jax._runtime.device import called_eagerly
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Equal values of one of these types mean the same, and never change.
 _STATIC = int | str | np.integer | np.dtype | type | range | Enum | EllipsisType | View | None
+
+# True round an eager call. JAX keeps what it traces and compiles for each value apart.
+called_eagerly = jax.make_user_context(False)
 
 with jax.core.eval_context():
     _NO_TRANSFORM = get_opaque_trace_state()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
+from tenferro_jax._ops.core.eager import called_eagerly
 from tenferro_jax._plan.steps import Plan
 from tenferro_jax._plan.target import Target
 from tenferro_jax._runtime.precompile import precompile_all
@@ -35,7 +36,7 @@ class _Request(NamedTuple):
 class _Upcoming(threading.local):
     def __init__(self) -> None:
         self.requests: list[_Request] = []  # from the program's end to its start
-        self.plans: dict[tuple[_Request, Target], Plan] = {}  # compiled, and not yet lowered
+        self.plans: dict[tuple[_Request, Target, bool], Plan] = {}  # compiled, and not yet lowered
 
 
 _upcoming = _Upcoming()
@@ -61,8 +62,9 @@ def compiled_plan(
 ) -> Plan:
     """An op's plan. Its kernels and those of all upcoming ops are in the cache afterwards."""
     own, others = _Request.of(planner, types, params), _upcoming.requests
+    is_eager = called_eagerly.value  # planners read it, so it is part of a plan's key
     forget_upcoming()
-    if not others and (plan := _upcoming.plans.pop((own, target), None)):
+    if not others and (plan := _upcoming.plans.pop((own, target, is_eager), None)):
         return plan
     if others:
         _upcoming.plans = {}
@@ -73,8 +75,8 @@ def compiled_plan(
         for request in dict.fromkeys(reversed(others)):
             if request != own:
                 with suppress(Exception):  # its own lowering raises it again, at the user's line
-                    _upcoming.plans[request, target] = request.plan(target)
-                    yield _upcoming.plans[request, target]
+                    _upcoming.plans[request, target, is_eager] = request.plan(target)
+                    yield _upcoming.plans[request, target, is_eager]
 
     precompile_all(plans(), target)
     return plan

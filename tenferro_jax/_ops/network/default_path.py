@@ -28,7 +28,7 @@ _SUBTREES_PER_SECOND, _FEWEST_SUBTREES, _MOST_SUBTREES = 1500, 5, 200
 
 
 @lru_cache(maxsize=256)
-def fastest_path(equation: Equation, numerics: Numerics, target: Target) -> Path:
+def fastest_path(equation: Equation, numerics: Numerics, target: Target, is_eager: bool) -> Path:
     first = find_route("einsum", equation, "auto").path
     squeezed = equation.without_unit_axes()
 
@@ -40,6 +40,7 @@ def fastest_path(equation: Equation, numerics: Numerics, target: Target) -> Path
             squeezed.extents,
             numerics.result,
             numerics.compute,
+            is_eager,
         )
         tree.along(path)
         return tree

@@ -19,7 +19,7 @@ from tenferro_jax._ops.core.arguments import (
     promote,
     weak_if_promoted_so,
 )
-from tenferro_jax._ops.core.eager import eager_call, is_under_transform
+from tenferro_jax._ops.core.eager import called_eagerly, eager_call, is_under_transform
 from tenferro_jax._ops.core.precision import Numerics, compute_type
 from tenferro_jax._ops.core.subscripts import parse_call, resolve
 from tenferro_jax._ops.network.default_path import fastest_path
@@ -85,9 +85,10 @@ def einsum(
             stacklevel=2,
         )
     if memory_limit is None and mesh is None and not route.sliced:
-        may_choose = is_automatic(optimize) and len(arrays) > 2
         with eager_call(len(arrays) - 1 <= MOST_EAGER_STEPS and not is_under_transform()):
-            path = fastest_path(equation, numerics, current_target()) if may_choose else route.path
+            path = route.path
+            if is_automatic(optimize) and len(arrays) > 2:
+                path = fastest_path(equation, numerics, current_target(), called_eagerly.value)
             result = contract_whole(arrays, equation, path, numerics)
     else:
         result = contract_within(arrays, Work(equation, route, numerics), memory_limit, mesh)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.interpreters import ad, batching, partial_eval
 
 from tenferro_jax._ops.contraction.primitive import bind_contract
+from tenferro_jax._ops.core.eager import called_eagerly
 from tenferro_jax._ops.core.primitive import Op, bind, define, is_zero, result_like, zero_tangent
 from tenferro_jax._ops.core.sharding import any_sharded
 from tenferro_jax._plan.network.program import VALUE_NAME, Builder, Network, Value
@@ -133,7 +134,7 @@ network_p = define(
         (VALUE_NAME,),
         _result_types,
         _pair_by_pair,
-        lambda target, *_, network: plan_network(network, target),
+        lambda target, *_, network: plan_network(network, target, called_eagerly.value),
         multiple_results=True,
     )
 )

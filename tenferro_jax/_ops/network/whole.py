@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from tenferro_jax._ops.contraction.labelled import contract_pair, reduce_to, tensors_of
+from tenferro_jax._ops.core.eager import called_eagerly
 from tenferro_jax._ops.core.precision import Numerics
 from tenferro_jax._ops.core.sharding import any_sharded
 from tenferro_jax._ops.core.subscripts import Equation
@@ -39,8 +40,8 @@ def contract_network(
             equation, tensors[0], tensors[1], output, dtype, compute=compute
         ).array
     else:
-        dtypes = [array.dtype for array in arrays]
-        tree = Tree(equation.inputs, dtypes, output, equation.extents, dtype, compute)
+        dtypes, is_eager = [array.dtype for array in arrays], called_eagerly.value
+        tree = Tree(equation.inputs, dtypes, output, equation.extents, dtype, compute, is_eager)
         tree.along(path)
         check_intermediate_rank(max(map(len, tree.legs)))
         builder = program_of(tree, current_target(), may_reroot=not is_written)

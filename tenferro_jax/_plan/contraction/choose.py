@@ -74,7 +74,7 @@ def estimated_seconds(problem: Contraction, target: Target) -> float:
     if choice := _eager_choice(problem, target):
         return choice.seconds
     fastest = min(candidate.seconds for candidate in candidates(problem, target, streams=False))
-    return fastest + eager.COMPILE_PRICE * target.is_eager
+    return fastest + eager.COMPILE_PRICE * problem.arithmetic.is_eager
 
 
 def candidates(problem: Contraction, target: Target, streams: bool = True) -> list[Candidate]:

@@ -44,7 +44,7 @@ class EagerChoice(NamedTuple):
 @lru_cache(maxsize=4096)
 def eager_choice(problem: Contraction, target: Target) -> EagerChoice | None:
     """None where the usual plan holds. The problem is not empty."""
-    if not target.is_eager or is_small(problem):
+    if not problem.arithmetic.is_eager or is_small(problem):
         return None
     options = filter(None, (_by_cublas(problem, target), _by_direct(problem, target)))
     best = min(options, key=lambda option: option.seconds, default=None)

@@ -19,7 +19,7 @@ from tenferro_jax._plan.target import Target
 def planned_seconds(tree: Tree, target: Target) -> float:
     """The estimate for the program that a tree becomes."""
     builder = program_of(tree, target)
-    return network_seconds(builder.extract([len(builder.values) - 1])[0], target)
+    return network_seconds(builder.extract([len(builder.values) - 1])[0], target, tree.is_eager)
 
 
 def program_of(tree: Tree, target: Target, may_reroot: bool = True) -> Builder:

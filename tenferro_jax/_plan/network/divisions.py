@@ -119,7 +119,7 @@ def _by_warp_tiles(problem: Contraction, target: Target) -> StepDivision | None:
         and min(problem.sides.m, problem.sides.n) >= _LEAST_TILED_SIDE
         and problem.sides.k > 1  # a sum would lose the sign of a zero
         and problem.bytes <= most_bytes
-        and not target.is_eager
+        and not problem.arithmetic.is_eager
     )
     if not suits:
         return None

@@ -1,7 +1,6 @@
 """From a network's program to its launches."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
 from functools import lru_cache
 
 from tenferro_jax._plan.contraction.choose import estimated_seconds, plan_contraction
@@ -15,15 +14,15 @@ from tenferro_jax._plan.target import Target
 
 
 @lru_cache(maxsize=64)
-def plan_network(network: Network, target: Target) -> Plan:
+def plan_network(network: Network, target: Target, is_eager: bool = False) -> Plan:
     if sum(len(value.products) for value in network.values) > MOST_EAGER_STEPS:
-        target = replace(target, is_eager=False)
+        is_eager = False
     carried = carry_batch(network, target)
     after = set(range(len(network.values))).difference(carried.before, carried.members)
     parts = [
-        *_launches(network, carried.before, target),
+        *_launches(network, carried.before, target, is_eager),
         carried.plan,
-        *_launches(network, after, target),
+        *_launches(network, after, target, is_eager),
     ]
     steps = tuple(step for part in parts for step in part.steps)
     constants = {constant.name: constant for part in parts for constant in part.constants}
@@ -34,23 +33,26 @@ def _names(numbers: Iterable[int]) -> tuple[str, ...]:
     return tuple(map(VALUE_NAME.format, numbers))
 
 
-def _launches(network: Network, numbers: Collection[int], target: Target) -> Iterator[Plan]:
-    products, results = list(_products(network, numbers)), _names(network.needed_outside(numbers))
+def _launches(
+    network: Network, numbers: Collection[int], target: Target, is_eager: bool
+) -> Iterator[Plan]:
+    products = list(_products(network, numbers, is_eager))
+    results = _names(network.needed_outside(numbers))
     for part in share_launches(products, results, target):
         yield _own_launches(part, target) if isinstance(part, Product) else part
 
 
-def network_seconds(network: Network, target: Target) -> float:
+def network_seconds(network: Network, target: Target, is_eager: bool) -> float:
     """The cost model's estimate. No extent may be zero."""
-    products = _products(network, range(len(network.values)))
+    products = _products(network, range(len(network.values)), is_eager)
     return sum(estimated_seconds(product.problem, target) for product in products)
 
 
-def _products(network: Network, numbers: Iterable[int]) -> Iterator[Product]:
+def _products(network: Network, numbers: Iterable[int], is_eager: bool) -> Iterator[Product]:
     for number in sorted(numbers):
         value, name, addend = network.values[number], VALUE_NAME.format(number), None
         for count, (a, b) in enumerate(value.products, 1):
-            problem = _problem(network, value, a, b, accumulates=count > 1)
+            problem = _problem(network, value, a, b, accumulates=count > 1, is_eager=is_eager)
             out = name if count == len(value.products) else f"{name}, {count} products"
             produces = short_type(value.dtype, network.shape(value))
             yield Product(
@@ -59,13 +61,16 @@ def _products(network: Network, numbers: Iterable[int]) -> Iterator[Product]:
             addend = out
 
 
-def _problem(network: Network, value: Value, a: int, b: int, accumulates: bool) -> Contraction:
+def _problem(
+    network: Network, value: Value, a: int, b: int, accumulates: bool, is_eager: bool
+) -> Contraction:
     lhs, rhs = network.values[a], network.values[b]
     arithmetic = Arithmetic(
         (lhs.dtype, rhs.dtype, value.dtype),
         scales=accumulates,
         accumulates=accumulates,
         compute=network.compute.for_result(value.dtype),
+        is_eager=is_eager,
     )
     first, second, out = ((x.labels, network.shape(x)) for x in (lhs, rhs, value))
     return contraction_of(first, second, out, arithmetic)

@@ -80,9 +80,10 @@ class Tree(OpenLabels):
         extents: Sequence[int],
         dtype: np.dtype,
         compute: ComputeType = FULL,
+        is_eager: bool = False,
     ) -> None:
         super().__init__(inputs, output)
-        self.compute = compute.for_result(dtype)
+        self.compute, self.is_eager = compute.for_result(dtype), is_eager
         self.inputs, self.output, self.extents, self.dtype = inputs, output, extents, dtype
         self.is_empty = 0 in extents
         self.sizes = [self.size(legs) for legs in self.legs]
@@ -93,7 +94,9 @@ class Tree(OpenLabels):
     def unjoined(self) -> "Tree":
         """The same leaves."""
         dtypes = self.dtypes[: len(self.inputs)]
-        return Tree(self.inputs, dtypes, self.output, self.extents, self.dtype, self.compute)
+        return Tree(
+            self.inputs, dtypes, self.output, self.extents, self.dtype, self.compute, self.is_eager
+        )
 
     @property
     def root(self) -> int:
@@ -121,7 +124,8 @@ class Tree(OpenLabels):
         return self.dtype if is_complex else real_dtype(self.dtype)
 
     def arithmetic(self, lhs: np.dtype, rhs: np.dtype) -> Arithmetic:
-        return Arithmetic((lhs, rhs, self.joined_dtype(lhs, rhs)), compute=self.compute)
+        dtypes = lhs, rhs, self.joined_dtype(lhs, rhs)
+        return Arithmetic(dtypes, compute=self.compute, is_eager=self.is_eager)
 
     def join(self, a: int, b: int) -> int:
         super().join(a, b)
