@@ -15,6 +15,6 @@ from tenferro_jax._codegen import (  # noqa: F401
     real_matrices,
     statevector,
 )
-from tenferro_jax._codegen.source import Launch, headers, launch_of
+from tenferro_jax._codegen.source import Launch, headers, is_generated, launch_of
 
-__all__ = ["Launch", "headers", "launch_of"]
+__all__ = ["Launch", "headers", "is_generated", "launch_of"]

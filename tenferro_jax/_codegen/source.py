@@ -49,6 +49,10 @@ def launch_of(kernel: StepKernel) -> Launch:
     raise TypeError(f"{kernel.strategy} is not a generated kernel")
 
 
+def is_generated(kernel: StepKernel) -> bool:
+    return launch_of.dispatch(type(kernel)) is not launch_of.dispatch(object)
+
+
 @cache
 def headers() -> dict[str, str]:
     """The text of each header in `_kernels`, by the name that includes it."""

@@ -1,8 +1,7 @@
 """The public functions and the primitives behind them."""
 
-# Importing these registers derivatives and library steps for primitives that are defined elsewhere.
+# Importing these registers derivatives for primitives that are defined elsewhere.
 from tenferro_jax._ops import fusion_rules
 from tenferro_jax._ops.indexing import gather_scatter_rules
-from tenferro_jax._ops.linalg import steps
 
-__all__ = ["fusion_rules", "gather_scatter_rules", "steps"]
+__all__ = ["fusion_rules", "gather_scatter_rules"]

@@ -56,8 +56,10 @@ def run_plan(
 
 def call_step(op: str, target: Target, step: Step, buffers: Buffers) -> Sequence[jax.Array]:
     """Traces one step's call. `op` names it in errors."""
-    if library := LIBRARY_STEPS.get(type(step.kernel)):
-        return library(op, step, buffers)
+    if isinstance(step.kernel, Gemm):
+        return _call_cublas(op, step, buffers)
+    if isinstance(step.kernel, Sort):
+        return jax.lax.sort([buffers[name] for name in step.reads if name], is_stable=True)
     return _custom_call("tenferro_launch", op, step, buffers, _launch_payload(op, target, step))
 
 
@@ -93,17 +95,6 @@ def _call_cublas(op: str, step: Step, buffers: Buffers) -> Sequence[jax.Array]:
         types = [_CUDA_DATA_TYPES[dtype.name] for dtype in (operand, result)]
         payload |= {"version": np.int64(2), "types": integers(types)}
     return _custom_call("tenferro_gemm", op, step, buffers, payload)
-
-
-def _call_sort(op: str, step: Step, buffers: Buffers) -> Sequence[jax.Array]:
-    return jax.lax.sort([buffers[name] for name in step.reads if name], is_stable=True)
-
-
-# The steps that are not kernels of ours, by the type of their `kernel`.
-LIBRARY_STEPS: dict[type, Callable[..., Sequence[jax.Array]]] = {
-    Gemm: _call_cublas,
-    Sort: _call_sort,
-}
 
 
 def _launch_payload(op: str, target: Target, step: Step) -> dict[str, Any]:

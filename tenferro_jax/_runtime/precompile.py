@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import chain, islice
 
-from tenferro_jax._codegen import launch_of
+from tenferro_jax._codegen import is_generated, launch_of
 from tenferro_jax._plan.steps import Plan, StepKernel
 from tenferro_jax._plan.target import Target
-from tenferro_jax._runtime.calls import LIBRARY_STEPS
 from tenferro_jax._runtime.compiler import cubin_for
 
 _MOST_THREADS = 16  # each compilation takes some 100 MB
@@ -24,9 +23,7 @@ def precompile_all(plans: Iterable[Plan], target: Target) -> None:
 
     A failure is left for the call, which names its op.
     """
-    kernels = (
-        x.kernel for plan in plans for x in plan.steps if type(x.kernel) not in LIBRARY_STEPS
-    )
+    kernels = (x.kernel for plan in plans for x in plan.steps if is_generated(x.kernel))
     first = list(islice(kernels, 2))
     if len(first) < 2:
         return

@@ -30,6 +30,7 @@ class Op:
     plan: Callable[..., Plan]  # (target, *operand types, **params)
     multiple_results: bool = False
     has_wide_indices: bool = False  # `portable` needs int64 whatever jax_enable_x64 says
+    call_step: Callable[..., Sequence[jax.Array]] = call_step  # for an op with steps of its own
 
     def on_kernels(
         self, plan: Plan, run_step: Callable[..., Any], *operands: Any, **params: Any
@@ -57,7 +58,7 @@ def define(op: Op) -> Primitive:
     def calls(*operands: jax.Array, **params: Any) -> Any:
         target = current_target()
         plan = compiled_plan(op.plan, target, list(map(jax.typeof, operands)), params)
-        return op.on_kernels(plan, partial(call_step, op.name, target), *operands, **params)
+        return op.on_kernels(plan, partial(op.call_step, op.name, target), *operands, **params)
 
     def lowering(fn: Callable[..., Any], needs_x64: bool) -> Callable[..., Any]:
         def rule(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:

@@ -21,9 +21,11 @@ from tenferro_jax._ops.elementwise.primitive import batch_at_front
 from tenferro_jax._ops.linalg.conventions import Leading, leading_of, standard_promotion
 from tenferro_jax._ops.linalg.library import jax_factors, library_factors
 from tenferro_jax._plan.linalg.choose import plan_decompositions, plan_leading
+from tenferro_jax._plan.linalg.library import LibraryMethod
 from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, FactorType, Kind, Stack, StandIn
-from tenferro_jax._plan.steps import Plan
+from tenferro_jax._plan.steps import Plan, Step
 from tenferro_jax._plan.target import Target
+from tenferro_jax._runtime.calls import Buffers, call_step
 
 
 def decompose(
@@ -100,6 +102,15 @@ def _plan_leading(
     return plan_leading(_stack(a, **params), keep, iterate, bool(guess), target)
 
 
+def _call_step(op: str, target: Target, step: Step, buffers: Buffers) -> Sequence[jax.Array]:
+    # Imported late, since these methods use our primitives on smaller matrices.
+    from tenferro_jax._ops.linalg.steps import call_library
+
+    if isinstance(step.kernel, LibraryMethod):
+        return call_library(step, buffers)
+    return call_step(op, target, step, buffers)
+
+
 def _define(name: str, result_types: Any, portable: Any, plan: Any) -> Primitive:
     def batching_rule(size: int, operands: Sequence[Any], dims: Any, **params: Any) -> Any:
         stacks = [batch_at_front(x, dim, size) for x, dim in zip(operands, dims, strict=True)]
@@ -110,7 +121,15 @@ def _define(name: str, result_types: Any, portable: Any, plan: Any) -> Primitive
         return results, list(map(zero_tangent, results))
 
     primitive = define(
-        Op(name, ("operand{}",), result_types, portable, plan, multiple_results=True)
+        Op(
+            name,
+            ("operand{}",),
+            result_types,
+            portable,
+            plan,
+            multiple_results=True,
+            call_step=_call_step,
+        )
     )
     define_batching(primitive, batching_rule)
     ad.primitive_jvps[primitive] = jvp_rule

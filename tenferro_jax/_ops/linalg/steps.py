@@ -1,6 +1,6 @@
 """Runs the steps of `_plan/linalg/library.py`, which are JAX code round cuSOLVER and GEMMs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,7 @@ from tenferro_jax._plan.linalg.library import (
 )
 from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Stack
 from tenferro_jax._plan.steps import Step
-from tenferro_jax._runtime.calls import LIBRARY_STEPS, Buffers
+from tenferro_jax._runtime.calls import Buffers
 
 
 def _cusolver(method: CuSolver, a: jax.Array) -> Sequence[jax.Array]:
@@ -91,16 +91,17 @@ def _small_values(method: SmallValues, a: jax.Array, *ours: jax.Array) -> Sequen
     return lax.cond(is_needed, by_the_library, lambda: list(ours))
 
 
-@standard_promotion()
-def _call(run: Callable[..., Any], op: str, step: Step, buffers: Buffers) -> Sequence[jax.Array]:
-    results = run(step.kernel, *(jnp.asarray(buffers[name]) for name in step.reads if name))
-    return [x.reshape(-1).astype(y.dtype) for x, y in zip(results, step.writes, strict=True)]
-
-
-LIBRARY_STEPS |= {
-    CuSolver: partial(_call, _cusolver),
-    LayeredGram: partial(_call, _layered_gram),
-    SubspaceIteration: partial(_call, _subspace),
-    KeepLeading: partial(_call, _keep_leading),
-    SmallValues: partial(_call, _small_values),
+_METHODS: Mapping[type, Callable[..., Sequence[jax.Array]]] = {
+    CuSolver: _cusolver,
+    LayeredGram: _layered_gram,
+    SubspaceIteration: _subspace,
+    KeepLeading: _keep_leading,
+    SmallValues: _small_values,
 }
+
+
+@standard_promotion()
+def call_library(step: Step, buffers: Buffers) -> Sequence[jax.Array]:
+    operands = (jnp.asarray(buffers[name]) for name in step.reads if name)
+    results = _METHODS[type(step.kernel)](step.kernel, *operands)
+    return [x.reshape(-1).astype(y.dtype) for x, y in zip(results, step.writes, strict=True)]

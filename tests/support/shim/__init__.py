@@ -16,11 +16,11 @@ from unittest import mock
 import jax
 import numpy as np
 
-from tenferro_jax._codegen import headers, launch_of
+from tenferro_jax._codegen import headers, is_generated, launch_of
+from tenferro_jax._ops.linalg.steps import call_library
 from tenferro_jax._plan.contraction.cublas import Gemm, Operation
 from tenferro_jax._plan.indexing.scatter import Sort
 from tenferro_jax._plan.linalg.library import LibraryMethod
-from tenferro_jax._runtime.calls import LIBRARY_STEPS
 from tenferro_jax._runtime.device import current_target
 from tenferro_jax._scalar import single_if_half
 
@@ -106,12 +106,12 @@ def run_step(step, buffers):
     ]
     if step.overwrites:
         writes[0].array[:] = np.asarray(buffers[step.overwrites])
-    if type(step.kernel) in LIBRARY_STEPS:
+    if is_generated(step.kernel):
+        _launch(launch_of(step.kernel), reads + writes)
+    else:
         _LIBRARIES[type(step.kernel)](
             step.kernel, *([x.array for x in xs] for xs in (reads, writes))
         )
-    else:
-        _launch(launch_of(step.kernel), reads + writes)
     assert all(buffer.intact() for buffer in writes), "a kernel wrote outside its results"
     return [buffer.array for buffer in writes]
 
@@ -119,7 +119,7 @@ def run_step(step, buffers):
 @partial(jax.jit, static_argnums=0)
 def _on_lapack(step, buffers):
     """These steps are JAX code, which runs here as it does round cuSOLVER."""
-    return LIBRARY_STEPS[type(step.kernel)]("test", step, buffers)
+    return call_library(step, buffers)
 
 
 def _launch(launch, buffers):
