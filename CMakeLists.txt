@@ -36,9 +36,9 @@ if(NOT CUDA_INCLUDE_DIR)
   message(FATAL_ERROR "cuda.h was not found. Run: pip install nvidia-cuda-runtime, or set CUDA_HOME")
 endif()
 
-nanobind_add_module(_ffi STABLE_ABI NOMINSIZE
+nanobind_add_module(_ffi STABLE_ABI NOMINSIZE NB_DOMAIN tenferro_jax
   ffi/cublas_lt.cc ffi/gemm.cc ffi/launch.cc ffi/loaded_kernel.cc ffi/matmul.cc ffi/module.cc
-  ffi/stream.cc)
+  ffi/queue.cc ffi/queue_bindings.cc ffi/stream.cc)
 target_compile_features(_ffi PRIVATE cxx_std_17)
 target_compile_options(_ffi PRIVATE -Wall -Wextra)
 target_include_directories(_ffi PRIVATE ffi/include)

@@ -3,56 +3,77 @@
 import argparse
 import multiprocessing
 import os
-import resource
+import runpy
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+import tenferro_jax as tj
 from benchmarks.cases import symmetric as cases
+from benchmarks.cases.chains import Centre, Model, finish, heisenberg, hubbard
 from benchmarks.harness.bars import Bar
 from benchmarks.peers import tenpy
 from examples import symmetric_dmrg as dmrg
 from tenferro_jax import sparse
-from tenferro_jax._ops.core.padded import kept_on_device
 from tenferro_jax._plan.cache import planned
 from tenferro_jax.sparse import BlockTensor
 
-_LANCZOS = dmrg.LANCZOS_STEPS, dmrg.LEAST_RESIDUAL
-_CENTRAL_UPDATES = 3
-_IDLE_BOND = 64  # at which the device keeps up with the host
+_THREAD_COUNTS = 1, 4, 16
 
 at_most = partial(Bar, is_floor=False)
+Lines = Iterator[str | Bar]
 
 
 class Sweep(NamedTuple):
-    """Totals since the process started."""
+    """At its end. The seconds and the compiles are totals."""
 
-    compiles: int
+    energy: float
+    seconds: float
+    kernels: int
     host_bytes: int
     device_bytes: int
 
 
-def _our_sweeps(sites: int, bond: int, count: int) -> tuple[float, list[Sweep]]:
-    events: list[str] = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, duration_secs, **_: events.append(event)
-    )
-    sweeps, energy = [], 0.0
-    for done, (energy, _) in enumerate(dmrg.updates(sites, bond, count), 1):  # noqa: B007
+def _our_sweeps(sites: int, bond: int, count: int) -> list[Sweep]:
+    sweeps, start = [], time.perf_counter()
+    for done, (energy, _) in enumerate(dmrg.updates(sites, bond, count), 1):
         if done % (2 * (sites - 2)) == 0:
-            host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            device = (jax.devices()[0].memory_stats() or {}).get("bytes_in_use", 0)
-            sweeps.append(Sweep(sum("backend_compile" in x for x in events), host, device))
-    return energy, sweeps
+            seconds, info = time.perf_counter() - start, tj.cuda.cache_info()
+            host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+            device = (jax.devices()[0].memory_stats() or {}).get(
+                "bytes_in_use", 0
+            ) + info.pooled_bytes
+            sweeps.append(Sweep(energy, seconds, info.compiles, host, device))
+    return sweeps
+
+
+def _tenpy_updates(centre: Centre) -> tuple[list[float], float, int]:
+    """The energies, and an update's seconds at the best number of threads, and that number."""
+    found = []
+    for threads in sorted({min(n, len(os.sched_getaffinity(0))) for n in _THREAD_COUNTS}):
+        with threadpool_limits(threads):
+            runs = [tenpy.central_updates(centre) for _ in range(1 if centre.bond > 256 else 3)]
+            found.append((runs[0][0], min(seconds for _, seconds in runs), threads))
+    return min(found, key=lambda each: each[1])
+
+
+def _tenpy_sweeps(sites: int, bond: int, count: int) -> tuple[float, float, int]:
+    """The energy, the seconds and the threads."""
+    jax.config.update("jax_platforms", "cpu")
+    *_, threads = _tenpy_updates(Centre(heisenberg(min(sites, 24)), bond))
+    with threadpool_limits(threads):
+        start = time.perf_counter()
+        return tenpy.heisenberg_dmrg(sites, bond, count), time.perf_counter() - start, threads
 
 
 def _cold(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
@@ -70,92 +91,131 @@ def _with_empty_caches(function: Callable[..., Any], *arguments: Any) -> tuple[f
         return time.perf_counter() - start, result
 
 
-def sweeps(sites: int, bond: int, count: int, slowest: float) -> Iterator[str | Bar]:
-    ours, (energy, totals) = _cold(_our_sweeps, sites, bond, count)
-    theirs, expected = _cold(tenpy.heisenberg_dmrg, sites, bond, count, *_LANCZOS)
-    yield f"{count} sweeps, {sites} sites, bond {bond}: {ours:.1f} s, TeNPy {theirs:.1f} s"
-    compiles, host, device = np.array(totals).T
-    yield f"compiles in each sweep: {np.diff(compiles, prepend=0).tolist()}"
-    yield f"MiB after each: host {(host >> 20).tolist()}, device {(device >> 20).tolist()}"
-    yield at_most("time over TeNPy's", ours / theirs, slowest)
-    yield at_most("difference of the energies", abs(energy - expected), 1e-9)
-    yield at_most("compiles in the last sweep", np.diff(compiles, prepend=0)[-1], 0)
-
-
-class Centre:
-    """A random chain, ready for a few updates in its middle."""
-
-    def __init__(self, sites: int, bond: int) -> None:
-        self.bond, self.mpo = bond, dmrg.heisenberg_mpo()
-        self.updated = range(sites // 2 - 2, sites // 2 - 2 + _CENTRAL_UPDATES)
-        self.state = cases.random_chain(sites, bond, self.updated[0])
-        self.pair_mpo, self.rights = dmrg.two_site_mpo(self.mpo), {}
-        self.left, right = dmrg.boundaries(sites)
-        for site in self.state[: self.updated[0]]:
-            self.left = dmrg.from_the_left(self.left, site, self.mpo)
-        for i in range(sites - 1, self.updated[0] + 1, -1):
-            right = dmrg.from_the_right(right, self.state[i], self.mpo)
-            if i - 2 in self.updated:
-                self.rights[i - 2] = right
-
-    def run(self) -> tuple[list[float], dict[str, float]]:
-        """The energies, and the mean seconds of an update's parts."""
-        energies, seconds, start = [], defaultdict[str, float](float), time.perf_counter()
-
-        def finished(part: str, x: BlockTensor) -> None:
-            nonlocal start
-            x.norm().block_until_ready()
-            seconds[part] += (time.perf_counter() - start) / len(self.updated)
-            start = time.perf_counter()
-
-        left, site = self.left, self.state[self.updated[0]]
-        for i in self.updated:
-            pair = sparse.tensordot(site, self.state[i + 1], 1)
-            energy, pair = dmrg.lowest_state(left, self.pair_mpo, self.rights[i], pair)
-            finished("Lanczos", pair)
-            isometry, _, site, *_ = dmrg.split_pair(pair, self.bond, "right")
-            finished("split", site)
-            finished("environment", left := dmrg.from_the_left(left, isometry, self.mpo))
-            energies.append(energy)
-        return energies, seconds
-
-    def timed(self) -> tuple[list[float], dict[str, float]]:
-        """With the executables compiled, but with structures that have no plans yet."""
-        self.run()
-        planned.clear()
-        kept_on_device.clear()
-        return self.run()
-
-
-def update(sites: int, bond: int) -> Iterator[str | Bar]:
-    centre = Centre(sites, bond)
-    energies, parts = centre.timed()
-    ours, repeated = sum(parts.values()), sum(centre.run()[1].values())
-    host = sum(Centre(sites, min(bond, _IDLE_BOND)).timed()[1].values())
-    expected, theirs = tenpy.central_updates(centre.state, centre.updated, bond, *_LANCZOS)
+def sweeps(sites: int = 100, bond: int = 256, timed: int = 10, count: int = 20) -> Lines:
+    _, ours = _cold(_our_sweeps, sites, bond, count)
+    _, (expected, theirs, threads) = _cold(_tenpy_sweeps, sites, bond, timed)
+    _, seconds, kernels, host, device = np.array(ours).T
     yield (
-        f"an update at bond {bond}: {1e3 * ours:.0f} ms, {1e3 * repeated:.0f} ms with its plans "
-        f"known, TeNPy {1e3 * theirs:.0f} ms"
+        f"{timed} sweeps, {sites} sites, bond {bond}: {seconds[timed - 1]:.1f} s, "
+        f"TeNPy {theirs:.1f} s on {threads} threads"
     )
-    yield ", ".join(f"{part} {seconds / ours:.0%}" for part, seconds in parts.items())
-    yield f"the host's work, as the same update at bond {_IDLE_BOND}: {host / ours:.0%}"
-    yield Bar("times as fast as TeNPy", theirs / ours, 10)
+    yield f"seconds for each sweep: {np.diff(seconds, prepend=0).round(2).tolist()}"
+    yield f"MiB after each: host {(host // 2**20).tolist()}, device {(device // 2**20).tolist()}"
+    yield Bar("times as fast as TeNPy", theirs / seconds[timed - 1], 4)
+    yield at_most("difference of the energies", abs(ours[timed - 1].energy - expected), 1e-9)
+    yield at_most("kernels compiled after the first sweep", kernels[-1] - kernels[0], 0)
+    for name, sizes in ("host", host), ("device", device):
+        yield at_most(
+            f"growth of the {name}'s memory, sweeps {timed} to {count}",
+            sizes[-1] / sizes[timed - 1],
+            1.02,
+        )
+
+
+def settled(program: str, sites: int = 32, bond: int = 256, count: int = 6) -> Lines:
+    """Of any program with the `updates` of examples/symmetric_dmrg.py, such as an earlier one."""
+    times, bonds = [time.perf_counter()], []
+    for _, size in runpy.run_path(program)["updates"](sites, bond, count):
+        times.append(time.perf_counter())
+        bonds.append(size)
+    last = slice(-2 * (sites - 2), None)
+    seconds = np.diff(times)[last][np.array(bonds[last]) == bond]
+    yield f"{program}: a settled update at bond {bond} takes {1e3 * np.median(seconds):.2f} ms"
+
+
+def _in_ms(parts: dict[str, float]) -> str:
+    each = ", ".join(f"{name} {1e3 * seconds:.2f}" for name, seconds in parts.items())
+    return f"{1e3 * sum(parts.values()):.1f} ms ({each})"
+
+
+def _medians(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {part: median(run[part] for run in runs) for part in runs[0]}
+
+
+class Updates(NamedTuple):
+    """The seconds of an update's parts."""
+
+    known: dict[str, float]
+    new_sizes: dict[str, float]
+    new_sectors: dict[str, float]  # with no plan kept at all
+    tenpy: float
+
+
+def _updates(model: Model, bond: int, seeds: int = 4) -> Generator[str | Bar, None, Updates]:
+    centre = Centre(model, bond)
+    energies, _ = centre.run()
+    new_sizes, known, new_sectors = [], [], []
+    for seed in range(1, seeds):
+        other = Centre(model, bond, seed=seed)
+        new_sizes.append(other.run()[1])
+        known += [other.run()[1] for _ in range(3)]
+    for _ in range(3):
+        planned.clear()
+        new_sectors.append(centre.run()[1])
+    expected, theirs, threads = _tenpy_updates(centre)
+    found = Updates(_medians(known), _medians(new_sizes), _medians(new_sectors), theirs)
+    yield f"lattice {model.lattice}, bond {bond}: TeNPy {1e3 * theirs:.1f} ms on {threads} threads"
+    yield from (f"  {name}: {_in_ms(x)}" for name, x in zip(found._fields, found[:3], strict=False))
     yield at_most("difference of the energies", np.abs(np.subtract(energies, expected)).max(), 1e-9)
+    return found
 
 
-def dispatch() -> Iterator[str | Bar]:
-    def milliseconds(a: BlockTensor, b: BlockTensor) -> float:
+def cylinder() -> Lines:
+    model = hubbard(4, 4)
+    small = yield from _updates(model, 256)
+    yield at_most("ms for six Lanczos steps", 1e3 * small.known["Lanczos"], 1.5)
+    large = yield from _updates(model, 1024)
+    added = sum(large.new_sizes.values()) - sum(large.known.values())
+    yield at_most("ms that new sizes add", 1e3 * added, 10)
+
+
+def large(bonds: tuple[int, ...] = (3000, 12_000)) -> Lines:
+    model = hubbard(4, 4)
+    Centre(model, 64).run()
+    before = tj.cuda.cache_info().compiles
+    for bond in bonds:
+        centre = Centre(model, bond, updates=1)
+        yield f"bond {centre.state[centre.updated[0]].shape[2]}: {_in_ms(centre.run()[1])}"
+    yield at_most("kernels compiled since bond 64", tj.cuda.cache_info().compiles - before, 0)
+
+
+def cpu() -> Lines:
+    for bond in 32, 256:
+        found = yield from _updates(hubbard(16, 1), bond)
+        yield at_most(
+            "time over TeNPy's, with no plan kept", sum(found.new_sectors.values()) / found.tenpy, 2
+        )
+
+
+def dispatch() -> Lines:
+    def microseconds(function: Callable[..., Any], *arguments: Any) -> float:
+        finish()
         start = time.perf_counter()
-        result = sparse.tensordot(a, b, 1)
-        elapsed = time.perf_counter() - start
-        result.norm().block_until_ready()
-        return 1e3 * elapsed
+        function(*arguments)
+        return 1e6 * (time.perf_counter() - start)
 
     rng = np.random.default_rng(0)
     pairs = [cases.new_pair(rng) for _ in range(30)]
-    yield f"a product of {len(sparse.tensordot(*pairs.pop(), 1).structure.keys)} blocks"
-    for what, bound in ("a new structure", 10), ("a repeated one", 0.2):
-        yield at_most(f"ms for {what}", median(milliseconds(*pair) for pair in pairs), bound)
+    a, b = pairs.pop()
+    yield f"a product of {len(sparse.tensordot(a, b, 1).structure.keys)} blocks"
+    new = median(microseconds(sparse.tensordot, *pair, 1) for pair in pairs)
+    yield f"new sizes: {new:.0f} microseconds"
+    from_jax = jax.tree.map(jax.numpy.array, (a, b))
+    calls: list[tuple[Any, ...]] = [
+        ("a repeated product", 30, sparse.tensordot, a, b, 1),
+        ("the same of JAX's arrays", 30, sparse.tensordot, *from_jax, 1),
+        ("a sum", 30, BlockTensor.__add__, b, b),
+        ("a product with three copies", None, sparse.einsum, "axb,bstc->sacxt", a, b),
+        ("scaling by a number", None, BlockTensor.__mul__, b, 2.0),
+        ("a norm, as a JAX array", None, BlockTensor.norm, b),
+    ]
+    for what, bound, *call in calls:
+        taken = median(microseconds(*call) for _ in range(200))
+        yield (
+            at_most(f"microseconds for {what}", taken, bound)
+            if bound
+            else f"{what}: {taken:.0f} microseconds"
+        )
 
 
 def _lowered_corner() -> tuple[int, int]:
@@ -170,35 +230,33 @@ def _lowered_corner() -> tuple[int, int]:
     return len(module.out_info.structure.indices), len(module.as_text())
 
 
-def corner() -> Iterator[str | Bar]:
+def corner() -> Lines:
     seconds, (blocks, characters) = _cold(_lowered_corner)
     yield f"an enlarged corner of {blocks:,} blocks"
     yield at_most("seconds to trace and lower, NVRTC included", seconds, 2)
     yield at_most("MB of module text", characters / 1e6, 10)
 
 
-PARTS: dict[str, Callable[[], Iterator[str | Bar]]] = {
-    "sweeps": partial(sweeps, 100, 256, 10, slowest=1),
-    "update": partial(update, 100, 2048),
-    "dispatch": dispatch,
-    "corner": corner,
-    "cpu": partial(sweeps, 16, 32, 4, slowest=3),
+PARTS: dict[str, Callable[..., Lines]] = {
+    x.__name__: x for x in (sweeps, settled, cylinder, large, dispatch, cpu, corner)
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.symmetric", description=__doc__)
-    parser.add_argument("part", choices=PARTS, help="the first three need a GPU")
-    part = parser.parse_args().part
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    parser.add_argument("part", choices=PARTS, help="all but the last two need a GPU")
+    parser.add_argument("--program", default=dmrg.__file__, help="for 'settled'")
+    options = parser.parse_args()
+    part = options.part
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # for the child processes
     if part == "cpu":
-        os.environ["JAX_PLATFORMS"] = "cpu"  # for the child processes
+        jax.config.update("jax_platforms", "cpu")
     elif part != "corner" and jax.default_backend() != "gpu":
         sys.exit(f"'{part}' needs a CUDA device; without one, run 'cpu' or 'corner'")
     jax.config.update("jax_enable_x64", True)
-    device = "cpu" if part == "cpu" else jax.devices()[0].device_kind
+    device = jax.devices()[0].device_kind
     print(f"{device}, {len(os.sched_getaffinity(0))} cores; jax {jax.__version__}")
-    for line in PARTS[part]():
+    for line in PARTS[part](*[options.program] * (part == "settled")):
         print(line, flush=True)
 
 

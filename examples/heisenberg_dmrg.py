@@ -33,23 +33,11 @@ def lowest_state(
     left: jax.Array, mpo: jax.Array, right: jax.Array, guess: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Lanczos on the effective Hamiltonian of two sites."""
-    steps = min(LANCZOS_STEPS, guess.size)
 
-    def step(i: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        basis, projected = state
-        vector = tj.einsum("Axa,astb,xySs,yzTt,Bzb->ASTB", left, basis[i], mpo, mpo, right)
-        projected = projected.at[i].set(tj.tensordot(basis, vector, 4))
-        for _ in range(2):  # the second pass removes what rounding has left
-            vector -= tj.tensordot(tj.tensordot(basis, vector, 4), basis, 1)
-        norm = jnp.linalg.norm(vector.ravel())
-        return basis.at[i + 1].set(
-            jnp.where(norm > 1e-12, vector / norm, 0), mode="drop"
-        ), projected
+    def hamiltonian(pair: jax.Array) -> jax.Array:
+        return tj.einsum("Axa,astb,xySs,yzTt,Bzb->ASTB", left, pair, mpo, mpo, right)
 
-    basis = jnp.zeros((steps, *guess.shape)).at[0].set(guess / jnp.linalg.norm(guess.ravel()))
-    basis, projected = jax.lax.fori_loop(0, steps, step, (basis, jnp.zeros((steps, steps))))
-    energies, weights = jnp.linalg.eigh(projected, UPLO="L", symmetrize_input=False)
-    return energies[0], tj.tensordot(weights[:, 0], basis, 1)
+    return tj.krylov.eigsh(hamiltonian, guess, steps=LANCZOS_STEPS)[:2]
 
 
 def grown(left: jax.Array, site: jax.Array, mpo: jax.Array) -> jax.Array:

@@ -8,10 +8,9 @@ sites are not truncated, so the energy is that of the whole chain. A sector coun
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from math import comb
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -81,38 +80,17 @@ def random_state(spins: int) -> BlockTensor:
     return BlockTensor.from_blocks(blocks)
 
 
-def lowest_eigenvalue(
-    apply: Callable[[Any], Any], vdot: Callable[..., jax.Array], start: Any, steps: int
-) -> jax.Array:
-    """Lanczos on anything that adds and scales."""
-
-    def step(carry: Any, _: None) -> tuple[Any, tuple[jax.Array, jax.Array]]:
-        previous, vector, coupling = carry
-        residual = apply(vector) - coupling * previous
-        diagonal = vdot(vector, residual)
-        residual = residual - diagonal * vector
-        coupling = jnp.sqrt(vdot(residual, residual))
-        return (vector, residual / coupling, coupling), (diagonal, coupling)
-
-    start = start / jnp.sqrt(vdot(start, start))
-    _, (diagonal, couplings) = jax.lax.scan(step, (start, start, jnp.zeros(())), length=steps)
-    return jnp.linalg.eigvalsh(jnp.diag(diagonal) + 2 * jnp.diag(couplings[:-1], 1))[0]
+@jax.jit
+def sparse_energy(tensors: Sequence[BlockTensor], start: BlockTensor) -> jax.Array:
+    apply = partial(tj.sparse.einsum, EFFECTIVE_HAMILTONIAN, *tensors, optimize=PATH)
+    return tj.krylov.eigsh(apply, start).value
 
 
-@partial(jax.jit, static_argnames="steps")
-def sparse_energy(tensors: Sequence[BlockTensor], start: BlockTensor, steps: int) -> jax.Array:
-    def apply(state: BlockTensor) -> BlockTensor:
-        result = tj.sparse.einsum(EFFECTIVE_HAMILTONIAN, *tensors, state, optimize=PATH)
-        return result.project(state.structure)  # a loop's carry must keep its structure
-
-    return lowest_eigenvalue(apply, tj.sparse.vdot, start, steps)
-
-
-@partial(jax.jit, static_argnames="steps")
-def dense_energy(tensors: Sequence[BlockTensor], start: BlockTensor, steps: int) -> jax.Array:
+@jax.jit
+def dense_energy(tensors: Sequence[BlockTensor], start: BlockTensor) -> jax.Array:
     dense = [tensor.todense() for tensor in tensors]
     apply = partial(jnp.einsum, EFFECTIVE_HAMILTONIAN, *dense, optimize=PATH)
-    return lowest_eigenvalue(apply, jnp.vdot, start.todense(), steps)
+    return tj.krylov.eigsh(apply, start.todense()).value
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -128,8 +106,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     start = random_state(spins)
     print(f"state         {start}")
 
-    tensors, steps = (left, operator, operator, right), min(60, start.structure.size)
-    energy, expected = (float(f(tensors, start, steps)) for f in (sparse_energy, dense_energy))
+    tensors = left, operator, operator, right
+    energy, expected = (float(f(tensors, start)) for f in (sparse_energy, dense_energy))
     agrees = abs(energy - expected) < 1e-9
     print(f"block-sparse  {energy:.10f}")
     print(f"dense         {expected:.10f}  {'agrees' if agrees else 'DIFFERS'}")

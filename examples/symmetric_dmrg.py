@@ -7,17 +7,15 @@ checked against the Bethe ansatz. For a larger run: --sites 100 --bond 256 --swe
 import argparse
 import sys
 from collections.abc import Iterator
-from itertools import takewhile
 
 import jax
 import numpy as np
-from scipy.linalg import eigh_tridiagonal
 from tqdm import tqdm
 
-from tenferro_jax import sparse
+from tenferro_jax import krylov, sparse
 from tenferro_jax.sparse import BlockTensor, Leg
 
-LANCZOS_STEPS, LEAST_RESIDUAL = 6, 1e-7
+LANCZOS_STEPS = 6
 SPIN = Leg({-1: 1, 1: 1})
 # The operator's bond. Its middle sector holds: no term begun, a first S^z, and a finished term.
 TERMS = Leg({-2: 1, 0: 3, 2: 1})
@@ -34,8 +32,8 @@ def heisenberg_mpo() -> BlockTensor:
     return BlockTensor.from_dense(mpo, sparse.structure([TERMS, TERMS.conj(), SPIN, SPIN.conj()]))
 
 
-def two_site_mpo(mpo: BlockTensor) -> BlockTensor:
-    return sparse.einsum("xySs,yzTt->xzSTst", mpo, mpo)
+def two_site_mpo(first: BlockTensor, second: BlockTensor) -> BlockTensor:
+    return sparse.einsum("xySs,yzTt->xzSTst", first, second)
 
 
 def neel_state(sites: int) -> list[BlockTensor]:
@@ -56,27 +54,14 @@ def boundaries(sites: int) -> tuple[BlockTensor, BlockTensor]:
 
 def lowest_state(
     left: BlockTensor, pair_mpo: BlockTensor, right: BlockTensor, guess: BlockTensor
-) -> tuple[float, BlockTensor]:
-    """Lanczos on the effective Hamiltonian of two sites. It waits for the device only once."""
-    basis = [guess.project(sparse.structure(guess.legs or ())) / guess.norm()]
-    diagonal, beside = list[jax.Array](), list[jax.Array]()
-    while True:
-        tensors, path = (left, basis[-1], pair_mpo, right), [(0, 1), (2, 0), (1, 0)]
-        vector = sparse.einsum("xAa,astb,xzSTst,bzB->ASTB", *tensors, optimize=path)
-        diagonal.append(sparse.vdot(basis[-1], vector))
-        if len(basis) == LANCZOS_STEPS:
-            break
-        vector -= diagonal[-1] * basis[-1]
-        if beside:
-            vector -= beside[-1] * basis[-2]
-        beside.append(vector.norm())
-        basis.append(vector / beside[-1])
-    diagonal, beside = jax.device_get((diagonal, beside))
-    # Once a residual vanishes, the later vectors are noise, or NaN.
-    size = 1 + len(list(takewhile(lambda residual: residual >= LEAST_RESIDUAL, beside)))
-    energies, weights = eigh_tridiagonal(diagonal[:size], beside[: size - 1])
-    terms = [weight * vector for weight, vector in zip(weights[:, 0], basis[:size], strict=True)]
-    return energies[0], sum(terms[1:], terms[0])
+) -> krylov.Eigenpair:
+    """Of the effective Hamiltonian of two sites. A few steps do, since the sweep comes back."""
+
+    def hamiltonian(pair: BlockTensor) -> BlockTensor:
+        tensors, path = (left, pair, pair_mpo, right), [(0, 1), (2, 0), (1, 0)]
+        return sparse.einsum("xAa,astb,xzSTst,bzB->ASTB", *tensors, optimize=path)
+
+    return krylov.eigsh(hamiltonian, guess, steps=LANCZOS_STEPS)
 
 
 def split_pair(pair: BlockTensor, bond: int, towards: str) -> sparse.BlockSplit:
@@ -100,20 +85,20 @@ def updates(sites: int, bond: int, sweeps: int) -> Iterator[tuple[float, int]]:
     mpo, state = heisenberg_mpo(), neel_state(sites)
     # environments[i] holds all that is on one side of bond i: the left, once the sweep has passed.
     first, last = boundaries(sites)
-    environments, pair_mpo = [first] * sites + [last], two_site_mpo(mpo)
+    environments, pair_mpo = [first] * sites + [last], two_site_mpo(mpo, mpo)
     for i in range(sites - 1, 1, -1):
         environments[i] = from_the_right(environments[i + 1], state[i], mpo)
 
     there = [(i, "right") for i in range(sites - 2)]
     for i, towards in (there + [(i, "left") for i in range(sites - 2, 0, -1)]) * sweeps:
         pair = sparse.tensordot(state[i], state[i + 1], 1)
-        energy, pair = lowest_state(environments[i], pair_mpo, environments[i + 2], pair)
-        state[i], _, state[i + 1], rank, _ = split_pair(pair, bond, towards)
+        energy, pair, _ = lowest_state(environments[i], pair_mpo, environments[i + 2], pair)
+        state[i], _, state[i + 1], *_ = split_pair(pair, bond, towards)
         if towards == "right":
             environments[i + 1] = from_the_left(environments[i], state[i], mpo)
         else:
             environments[i + 1] = from_the_right(environments[i + 2], state[i + 1], mpo)
-        yield energy, int(rank)
+        yield float(energy), state[i].shape[2]
 
 
 def bethe_energy(sites: int) -> float:

@@ -33,6 +33,12 @@ LaunchShape::Dimensions ReadDimensions(const Call& call, std::string_view name) 
           static_cast<unsigned>(values[2])};
 }
 
+KernelImage ReadImage(const Call& call) {
+  const auto text = [&](std::string_view name) { return call.Attribute<std::string_view>(name); };
+  const int carve_out = call.Has("carve_out") ? call.Attribute<int64_t>("carve_out") : 0;
+  return {text("image"), text("kernel"), text("arch"), carve_out};
+}
+
 // A user's kernel without the attribute `aliases` does not say which results are InOut. They are
 // in the order of the `updated` operands, among results of the same type and size.
 Aliases InferAliases(const Call& call, const std::vector<size_t>& updated) {
@@ -79,8 +85,9 @@ class Launch : public Handler {
       shape_.cooperative = call.Attribute<bool>("cooperative");
     }
     ReadParameters(call);
-    kernel_ = &session.Cached<LoadedKernel>(call.Attribute<std::string_view>("key"),
-                                            session.device(), call);
+    kernel_ =
+        &session.Cached<LoadedKernel>(call.Attribute<std::string_view>("key"), ReadImage(call));
+    kernel_->Reserve(session.device(), call.Attribute<int64_t>("shared_bytes"));
     kernel_->CheckShape(session.device(), shape_);
   }
 
@@ -155,7 +162,7 @@ class Launch : public Handler {
   std::vector<Parameter> parameters_;
   std::vector<size_t> updated_;  // operands that the kernel reaches only through a result
   std::string constants_;
-  const LoadedKernel* kernel_;
+  LoadedKernel* kernel_;
 };
 
 }  // namespace

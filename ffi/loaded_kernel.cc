@@ -12,9 +12,9 @@ using std::to_string;
 
 constexpr size_t kPortableClusterBlocks = 8;
 
-CUmodule LoadModule(const Call& call) {
+CUmodule LoadModule(const KernelImage& given) {
   // The copy aligns the image, which an attribute's bytes need not be, and ends PTX with a zero.
-  const std::string image(call.Attribute<std::string_view>("image"));
+  const std::string image(given.content);
   char log[4096] = {};
   CUjit_option options[] = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
   void* values[] = {log, reinterpret_cast<void*>(sizeof log - 1)};
@@ -23,7 +23,7 @@ CUmodule LoadModule(const Call& call) {
       TENFERRO_CU(cuModuleLoadDataEx)(&module, image.c_str(), 2, options, values);
   if (status == CUDA_ERROR_NO_BINARY_FOR_GPU) {
     throw std::invalid_argument(
-        "the kernel was compiled for " + std::string(call.Attribute<std::string_view>("arch")) +
+        "the kernel was compiled for " + std::string(given.arch) +
         ", which this GPU cannot run. Export or lower the program again on this kind of GPU. If "
         "this process has GPUs of several kinds, choose one kind with CUDA_VISIBLE_DEVICES.");
   }
@@ -62,15 +62,23 @@ class Configuration {
 
 }  // namespace
 
-LoadedKernel::LoadedKernel(const DeviceInfo& device, const Call& call)
-    : module_(LoadModule(call)), image_bytes_(call.Attribute<std::string_view>("image").size()) {
-  const std::string name(call.Attribute<std::string_view>("kernel"));
+LoadedKernel::LoadedKernel(const KernelImage& image)
+    : module_(LoadModule(image)), image_bytes_(image.content.size()) {
+  const std::string name(image.name);
   Check(TENFERRO_CU(cuModuleGetFunction)(&function_, module_.get(), name.c_str()),
         ("find the kernel '" + name + "'").c_str());
+  if (image.carve_out != 0) {
+    Check(TENFERRO_CU(cuFuncSetAttribute)(
+              function_, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, image.carve_out),
+          "divide the L1 cache and shared memory");
+  }
+}
 
-  const auto shared_bytes = call.Attribute<int64_t>("shared_bytes");
-  const int declared = Attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
-  if (shared_bytes > device.shared_memory_limit - declared) {
+void LoadedKernel::Reserve(const DeviceInfo& device, size_t shared_bytes) {
+  const std::lock_guard lock(reserving_);
+  if (shared_bytes <= reserved_bytes_) return;
+  const size_t declared = Attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+  if (shared_bytes + declared > static_cast<size_t>(device.shared_memory_limit)) {
     throw std::invalid_argument("shared_bytes is " + to_string(shared_bytes) +
                                 " and the kernel declares " + to_string(declared) + " more, but " +
                                 device.name + " allows a block " +
@@ -79,12 +87,7 @@ LoadedKernel::LoadedKernel(const DeviceInfo& device, const Call& call)
   Check(TENFERRO_CU(cuFuncSetAttribute)(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                         static_cast<int>(shared_bytes)),
         "reserve the kernel's shared memory");
-  if (const int64_t percent = call.Has("carve_out") ? call.Attribute<int64_t>("carve_out") : 0) {
-    Check(TENFERRO_CU(cuFuncSetAttribute)(function_,
-                                          CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                                          static_cast<int>(percent)),
-          "divide the L1 cache and shared memory");
-  }
+  reserved_bytes_ = shared_bytes;
 }
 
 int LoadedKernel::Attribute(CUfunction_attribute attribute) const {

@@ -4,9 +4,12 @@
 #include <cuda.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <memory>
+#include <mutex>
 #include <string>
+#include <string_view>
 
 #include "tenferro/handler.h"
 
@@ -26,14 +29,23 @@ struct LaunchShape {
   }
 };
 
+struct KernelImage {
+  std::string_view content;  // a cubin, or PTX
+  std::string_view name, arch;
+  int carve_out;  // percent; 0 leaves it to the driver
+};
+
 class LoadedKernel {
  public:
   static constexpr CacheLimits kCache{"kernels", 256, 64 << 20};
 
-  // Loads the call's `image`, a cubin or PTX, and reserves its `shared_bytes`.
-  LoadedKernel(const DeviceInfo& device, const Call& call);
+  explicit LoadedKernel(const KernelImage& image);
 
   size_t bytes() const { return image_bytes_; }
+
+  // Lets launches ask for so much shared memory from now on.
+  void Reserve(const DeviceInfo& device, size_t shared_bytes);
+  size_t reserved_bytes() const { return reserved_bytes_; }
 
   // Throws unless the device can run such a launch.
   void CheckShape(const DeviceInfo& device, const LaunchShape& shape) const;
@@ -52,6 +64,8 @@ class LoadedKernel {
   std::unique_ptr<CUmod_st, Unload> module_;
   CUfunction function_ = nullptr;
   size_t image_bytes_;
+  std::atomic<size_t> reserved_bytes_ = 0;
+  std::mutex reserving_;
 };
 
 }  // namespace tenferro

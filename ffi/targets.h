@@ -14,9 +14,13 @@ namespace tenferro {
 Target LaunchTarget();
 Target GemmTarget();
 Target StreamTarget();
+Target ExportTarget();
 
 // The stream on which StreamTarget last ran on a device, or null.
 CUstream LastStream(int ordinal);
+
+// Gives the next call of ExportTarget on a stream its source.
+void Offer(CUstream stream, CUdeviceptr address);
 
 // Exported programs hold payloads, so a handler reads every version from 1 to its `newest`.
 inline int64_t PayloadVersion(const Call& call, int64_t newest) {

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any
 from unittest import mock
 
@@ -10,6 +11,10 @@ from fuzz.call import Draw
 from tenferro_jax._plan.contraction.real import complex_tf32, emulated, three_products
 from tenferro_jax._plan.target import Target, target_for
 from tenferro_jax._runtime import calls, compiler, device, precompile
+from tenferro_jax.cuda._direct import link
+from tenferro_jax.cuda._direct.stream import DirectStream, direct_stream
+from tenferro_jax.sparse import _run
+from tenferro_jax.sparse._run.session import SessionRunner
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,18 @@ def planning_for(capability: int) -> Iterator[None]:
             stack.enter_context(mock.patch.object(method, "seconds", lambda *_: 0))
         if capability != card:
             stack.enter_context(mock.patch.object(device, "target_for", lambda _: target))
-            for module in (calls, precompile):
+            for module in (calls, precompile, link):
                 stack.enter_context(mock.patch.object(module, "cubin_for", cubin_for))
         yield
+
+
+def launching_as_planned() -> Any:
+    """Inside `planning_for`, for block tensors. Their own runner keeps to the card's plans."""
+    runner = _runner_for(device.current_target())
+    return mock.patch.object(_run, "eager_runner", lambda: runner)
+
+
+@cache
+def _runner_for(target: Target) -> SessionRunner:
+    with mock.patch.object(device, "target_for", target_for):
+        return SessionRunner(DirectStream(direct_stream().link, target))

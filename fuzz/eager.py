@@ -1,12 +1,21 @@
-"""Chains of eager calls on a symmetric tensor, which a GPU runs on padded buffers."""
+"""Chains of eager calls on a symmetric tensor, which a GPU launches straight on XLA's stream.
+
+Jitted programs, donation and a second thread come between them, with no wait that would hide a
+missing dependency.
+"""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 
 from fuzz.call import FLOATS, Draw
-from tenferro_jax import sparse
+from tenferro_jax import krylov, sparse
 from tenferro_jax.sparse import BlockTensor, Leg
 
 LONGEST_SECTOR = 100
@@ -82,24 +91,87 @@ def _diagonalise(draw: Draw, x: BlockTensor) -> Checked:
     return "split eigh", x, [(_dense(product), _dense(square))]
 
 
+def _solve(draw: Draw, x: BlockTensor) -> Checked:
+    """The map is often of low rank, and its values repeat for each value of the other legs."""
+    square = sparse.einsum("abc,dbc->ad", x, x.conj())
+    square /= float(square.norm()) or 1
+    start, dense = _random(draw, x.structure, x.dtype), _dense(square)
+    if not start.structure.size:
+        return "no solve", x, []
+    time = draw.choice([-1j, -7j, 2.0, 1e-3 + 1j])
+
+    def solve(square: BlockTensor, start: BlockTensor) -> tuple[Any, ...]:
+        matvec = partial(sparse.tensordot, -square, axes=1)
+        return *krylov.eigsh(matvec, start)[:2], krylov.expm_multiply(matvec, start, time).vector
+
+    is_jitted = draw.chance(0.15)
+    value, vector, later = (jax.jit(solve) if is_jitted else solve)(square, start)
+    pairs = [
+        (value, -np.linalg.eigvalsh(dense)[-1]),
+        (np.tensordot(-dense, _dense(vector), 1), np.asarray(value) * _dense(vector)),
+        (_dense(later), np.tensordot(scipy.linalg.expm(-time * dense), _dense(start), 1)),
+    ]
+    return f"solve {time} {is_jitted=}", x, pairs
+
+
+@partial(jax.jit, donate_argnums=0)
+def _slowly_doubled(data: jax.Array, turns: int) -> jax.Array:
+    """Its result is written long after the call has returned."""
+    delay = jax.lax.fori_loop(
+        0, 256, lambda _, y: jnp.sin(y) / 2, jnp.ones((), "float32"), unroll=8
+    )
+    return data * jnp.where(delay < turns, 2, 3).astype(data.dtype)
+
+
+def _donate(draw: Draw, x: BlockTensor) -> Checked:
+    """Eager calls read a buffer just before a program overwrites it, and just after."""
+    dense, y, results = _dense(x), -x, []
+    for turn in range(1, draw.integer(2, 4)):
+        y = BlockTensor(y.data, y.structure) if draw.chance(0.5) else y
+        data = y.data
+        results.append((y.T, -(2 ** (turn - 1)) * dense.T))
+        y = BlockTensor(_slowly_doubled(data, turn), y.structure)
+        results.append((y + y, -(2 ** (turn + 1)) * dense))
+        y = y / 2 * 2 if draw.chance(0.5) else y
+    return "donate", x, [(_dense(found), expected) for found, expected in results]
+
+
+def _jitted(draw: Draw, x: BlockTensor) -> Checked:
+    result = -jax.jit(lambda y: 2 * y.T)(x / 2)
+    return "jitted transpose", result, [(_dense(result), -_dense(x).T)]
+
+
 _STEPS: tuple[Callable[[Draw, BlockTensor], Checked], ...] = (
     *[_contract, _split] * 2,
-    *(_fuse, _combine, _diagonalise),
+    *(_fuse, _combine, _diagonalise, _solve, _donate, _jitted),
 )
 
 
 def check_chain(number: int, longest: int = LONGEST_SECTOR) -> tuple[str, str | None]:
     """The calls that a number decides, and what is wrong with the last, if anything."""
-    draw = Draw(number, longest)
+    draws = [Draw(number + (thread << 61), longest) for thread in range(1 + (number % 3 == 0))]
+    with ThreadPoolExecutor(len(draws)) as pool:
+        texts, faults = zip(*pool.map(_check, draws), strict=True)
+    return "\nand on another thread: ".join(texts), next(filter(None, faults), None)
+
+
+def _check(draw: Draw) -> tuple[str, str | None]:
+    with jax.enable_x64(True):  # a new thread lacks the caller's settings
+        return _checked_calls(draw)
+
+
+def _checked_calls(draw: Draw) -> tuple[str, str | None]:
     symmetry, dtype = draw.choice(["U1", "Z3"]), draw.choice(FLOATS)
-    legs = [_leg(draw, symmetry, side) for side in (longest, 3, longest)]
+    legs = [_leg(draw, symmetry, side) for side in (draw.scale, 3, draw.scale)]
     x = _random(draw, sparse.structure(legs, draw.integer(0, 1)), dtype)
     texts, tolerance = [repr(x)], _ROUNDINGS * np.finfo(dtype).eps
     for _ in range(_CALLS):
         text, x, pairs = draw.choice(_STEPS)(draw, x)
         texts.append(text)
         for found, expected in pairs:
-            error, size = (np.abs(y).max() for y in (np.subtract(found, expected), expected))
+            error, size = (
+                np.abs(y).max(initial=0) for y in (np.subtract(found, expected), expected)
+            )
             if not error <= tolerance * size:
                 return "; ".join(texts), f"an error of {error:.3g} in values up to {size:.3g}"
     return "; ".join(texts), None

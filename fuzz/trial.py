@@ -12,14 +12,13 @@ import numpy as np
 import tenferro_jax as tj
 from fuzz.accelerated import check_program
 from fuzz.accuracy import fault_in_factors
-from fuzz.architectures import draw_capability, planning_for
+from fuzz.architectures import draw_capability, launching_as_planned, planning_for
 from fuzz.compare import fault_in, without_overflow
 from fuzz.eager import check_chain
 from fuzz.losses import check_loss
 from fuzz.lowered import kernels_in
 from fuzz.matrices import Problem, draw_problem
 from fuzz.program import GRAPH_OPTIONS, Program, draw_program
-from tenferro_jax._ops.core.padded import kept_on_device
 
 _MOST_FAULTS = 3  # that are printed for one program
 
@@ -101,8 +100,8 @@ def matrix_trial(outcome: Outcome) -> Iterator[Outcome]:
 
 @_trial
 def eager_trial(outcome: Outcome) -> Iterator[Outcome]:
-    kept_on_device.clear()  # which may have been planned for another architecture
-    text, fault = check_chain(outcome.number)
+    with launching_as_planned():
+        text, fault = check_chain(outcome.number)
     yield outcome._replace(text=text, fault=fault)
 
 

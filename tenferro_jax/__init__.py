@@ -1,6 +1,6 @@
 """Tensor ops for JAX on shape-specialised CUDA kernels."""
 
-from tenferro_jax import cuda, linalg, sparse, statevector
+from tenferro_jax import cuda, krylov, linalg, sparse, statevector
 from tenferro_jax._accelerate.api import accelerate
 from tenferro_jax._autoray import autoray_backend
 from tenferro_jax._autoray import name_the_backend as _name_the_backend
@@ -98,6 +98,7 @@ __all__ = [
     "gather",
     "grouped_gemm",
     "grouped_matmul",
+    "krylov",
     "linalg",
     "log",
     "log1p",

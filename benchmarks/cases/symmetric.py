@@ -1,7 +1,6 @@
 """Symmetric tensors with sectors like those of a spin chain and of a Hubbard iPEPS."""
 
 from itertools import product
-from math import comb
 from typing import Any
 
 import numpy as np
@@ -10,37 +9,10 @@ from examples.symmetric_dmrg import SPIN, TERMS
 from tenferro_jax import sparse
 from tenferro_jax.sparse import BlockTensor, Leg
 
-_SPREAD = 3  # of twice the spin on a bond; the largest sector then has about a quarter of it
-
 
 def random_tensor(rng: np.random.Generator, *legs: Leg) -> BlockTensor:
     structure = sparse.structure(legs)
     return BlockTensor(rng.standard_normal(structure.size), structure)
-
-
-def _chain_bond(before: int, after: int, size: int) -> Leg:
-    """No sector is larger than the sites on either side allow."""
-    reach = min(before, after)
-    charges = np.arange(-reach, reach + 1, 2)
-    weights = np.exp(-(charges**2) / (2 * _SPREAD**2))
-    sizes = np.rint(size * weights / weights.sum()).astype(int)
-    most = [comb(reach, (reach + q) // 2) for q in charges.tolist()]
-    return Leg({q: min(n, m) for q, n, m in zip(charges, sizes.tolist(), most, strict=True) if n})
-
-
-def random_chain(sites: int, bond: int, centre: int) -> list[BlockTensor]:
-    """A normalised state of an even number of spins, with isometries on both sides of `centre`."""
-    rng = np.random.default_rng(0)
-    bonds = [_chain_bond(i, sites - i, bond) for i in range(sites + 1)]
-    state = [random_tensor(rng, bonds[i], SPIN, bonds[i + 1].conj()) for i in range(sites)]
-    for i in range(sites - 1, 0, -1):
-        rest, _, state[i], *_ = sparse.split("asb->ak,ksb", state[i], method="lq", normalize=True)
-        state[i - 1] = sparse.tensordot(state[i - 1], rest, 1)
-    for i in range(centre):
-        state[i], _, rest, *_ = sparse.split("asb->ask,kb", state[i], method="qr", normalize=True)
-        state[i + 1] = sparse.tensordot(rest, state[i + 1], 1)
-    state[centre] /= state[centre].norm()
-    return state
 
 
 def new_pair(rng: np.random.Generator) -> tuple[BlockTensor, BlockTensor]:

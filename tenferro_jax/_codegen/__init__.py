@@ -14,6 +14,7 @@ from tenferro_jax._codegen import (  # noqa: F401
     permute,
     real_matrices,
     statevector,
+    vectors,
 )
 from tenferro_jax._codegen.source import Launch, headers, is_generated, launch_of
 

@@ -1,12 +1,18 @@
 """Launches of the kernels that read their blocks' sizes and places from tables."""
 
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
 from tenferro_jax._codegen.contraction import mma_members
 from tenferro_jax._codegen.source import Launch, Members, instantiate, launch_of, storage_type
-from tenferro_jax._plan.grouped.gemm import Grouped
+from tenferro_jax._plan.grouped.gemm import Family, Grouped
 from tenferro_jax._plan.grouped.moves import STRAND, THREADS, MoveBlocks
 from tenferro_jax._plan.grouped.tile_shape import TileShape
+from tenferro_jax._plan.mma import MmaAtom
 from tenferro_jax._plan.problem import LHS, RHS, Arithmetic
-from tenferro_jax._plan.shapes import ceil_div
+from tenferro_jax._scalar import real_dtype
 
 _BUFFERS = {"buffers": "const __grid_constant__ P::Buffers"}
 
@@ -31,45 +37,53 @@ def shape_members(shape: TileShape, arithmetic: Arithmetic, k_major: tuple[bool,
 
 @launch_of.register
 def grouped_launch(kernel: Grouped) -> Launch:
-    arithmetic, (shapes, blocks_per_sm) = kernel.arithmetic, kernel.family
-    named = {
-        f"Shape{i}": shape_members(shape, arithmetic, kernel.k_major)
-        for i, shape in enumerate(shapes)
-    }
+    launch = _grouped(kernel.arithmetic, kernel.k_major, kernel.family, kernel.atom, kernel.buffers)
+    return replace(launch, grid=(kernel.tiles, 1, 1))
+
+
+@cache
+def _grouped(
+    arithmetic: Arithmetic, k_major: tuple[bool, bool], family: Family, atom: MmaAtom, buffers: int
+) -> Launch:
+    shapes, blocks_per_sm = family
+    named = {f"Shape{i}": shape_members(x, arithmetic, k_major) for i, x in enumerate(shapes)}
     members = {
         "kThreads": shapes[0].threads,
-        **mma_members(arithmetic, kernel.atom),
+        **mma_members(arithmetic, atom),
         **named,
         "Shapes": f"TileShapes<{', '.join(named)}>",
-        "kBuffers": kernel.buffers,
+        "kBuffers": buffers,
         "Buffers": "BufferList<kBuffers>",
     }
     parameters = {
-        "tiles": "const GroupedTile*",
+        "owners": "const u32*",
+        "regions": "const GroupedRegion*",
         "terms": "const GroupedTerm*",
         "alpha": "const P::Out*",
         "beta": "const P::Out*",
         **_BUFFERS,
     }
-    size = max(shape.shared_bytes(arithmetic, kernel.k_major) for shape in shapes)
+    size = max(shape.shared_bytes(arithmetic, k_major) for shape in shapes)
     return instantiate(
-        "grouped/grouped.cuh", members, parameters, kernel.tiles, blocks_per_sm, shared_bytes=size
+        "grouped/grouped.cuh", members, parameters, 0, blocks_per_sm, shared_bytes=size
     )
 
 
 @launch_of.register
 def move_blocks_launch(kernel: MoveBlocks) -> Launch:
+    launch = _move_blocks(kernel.dtype, kernel.is_weighted, kernel.buffers)
+    return replace(launch, grid=(kernel.blocks, 1, 1))
+
+
+@cache
+def _move_blocks(dtype: np.dtype, is_weighted: bool, buffers: int) -> Launch:
     members: Members = {
         "kThreads": THREADS,
         "kStrand": STRAND,
-        "Element": storage_type(kernel.dtype),
-        "Buffers": f"BufferList<{kernel.buffers}>",
+        "kIsWeighted": is_weighted,
+        "Element": storage_type(dtype),
+        **({"Real": storage_type(real_dtype(dtype))} if is_weighted else {}),
+        "Buffers": f"BufferList<{buffers}>",
     }
-    parameters = {
-        "starts": "const u64*",
-        "moves": "const Move*",
-        "axes": "const MoveAxis*",
-        **_BUFFERS,
-    }
-    grid = max(ceil_div(kernel.threads, THREADS), 1)
-    return instantiate("grouped/move_blocks.cuh", members, parameters, grid, blocks_per_sm=4)
+    parameters = {"owners": "const u32*", "table": "const u64*", **_BUFFERS}
+    return instantiate("grouped/move_blocks.cuh", members, parameters, 0, blocks_per_sm=4)

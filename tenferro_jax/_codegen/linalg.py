@@ -1,6 +1,8 @@
 """Launches of the grouped decompositions. No size is in their source, so none compiles anew."""
 
 import struct
+from dataclasses import replace
+from functools import cache
 from typing import Any, get_args
 
 import numpy as np
@@ -44,58 +46,72 @@ def _list_members(dtype: np.dtype, buffers: int) -> dict[str, Any]:
 @launch_of.register
 def small_launch(kernel: small.SmallKernel) -> Launch:
     wide = np.result_type(kernel.dtype, "f8")
+    return replace(
+        _small(kernel.kind, kernel.dtype, kernel.buffers, kernel.keeps_signs),
+        grid=(kernel.matrices, 1, 1),
+        shared_bytes=small.shared_bytes(kernel.kind, kernel.longest_side, wide.itemsize),
+    )
+
+
+@cache
+def _small(kind: Kind, dtype: np.dtype, buffers: int, keeps_signs: bool) -> Launch:
+    wide = np.result_type(dtype, "f8")
     members: dict[str, Any] = {
         "kThreads": small.WARP,
         "Wide": c_type(wide),
-        "kKind": get_args(Kind).index(kernel.kind),
+        "kKind": get_args(Kind).index(kind),
         "kScratchBytes": small.scratch_bytes(wide.itemsize),
-        "kToleranceBits": _TOLERANCE_BITS[real_dtype(kernel.dtype).itemsize],
-        "kKeepsSigns": kernel.keeps_signs,
+        "kToleranceBits": _TOLERANCE_BITS[real_dtype(dtype).itemsize],
+        "kKeepsSigns": keeps_signs,
+        **_list_members(dtype, buffers),
     }
     return instantiate(
-        "linalg/small.cuh",
-        members | _list_members(kernel.dtype, kernel.buffers),
-        _TABLES | _BUFFERS,
-        kernel.matrices,
-        function="small_matrices",
-        shared_bytes=small.shared_bytes(kernel.kind, kernel.longest_side, wide.itemsize),
+        "linalg/small.cuh", members, _TABLES | _BUFFERS, 0, function="small_matrices"
     )
 
 
 @launch_of.register
 def group_launch(kernel: GroupKernel) -> Launch:
-    stage, real, wide = kernel.stage, real_dtype(kernel.dtype), np.result_type(kernel.dtype, "f8")
-    members: dict[str, Any] = {"kThreads": THREADS, "Wide": c_type(wide)}
-    if kernel.buffers or stage is Stage.APPLY_Q:
-        members["kKind"] = get_args(Kind).index(kernel.kind)
-    if kernel.buffers:
-        members |= _list_members(kernel.dtype, kernel.buffers)
-
-    grid, scratch, staged, constants = (kernel.tasks, 1), 0, 0, []
+    stage, dtype = kernel.stage, kernel.dtype
+    launch = _stage(stage, kernel.kind, dtype, kernel.buffers, kernel.keeps_signs)
+    grid, shared, constants = (kernel.tasks, 1, 1), launch.shared_bytes, []
     if stage in (Stage.FACTOR, Stage.APPLY_Q):
-        scratch = householder_scratch_bytes(wide.itemsize)
-        staged = staged_bytes(kernel.staged_rows, wide.itemsize)
+        shared += staged_bytes(kernel.staged_rows, np.result_type(dtype, "f8").itemsize)
         constants.append(struct.pack("I", kernel.staged_rows))
     if stage is Stage.FACTOR:
         constants.append(struct.pack("I", kernel.is_second_pass))
     elif stage is Stage.APPLY_Q:
-        grid = kernel.tasks, 2 if kernel.kind == "svd" else 1
+        grid = kernel.tasks, 2 if kernel.kind == "svd" else 1, 1
     elif stage is Stage.ROTATE:
-        grid = min(2 * kernel.tasks, _BLOCKS_PER_SM[wide.kind] * kernel.multiprocessors), 1
-        scratch = 13 * THREADS * wide.itemsize
-        tolerance = 2.0 ** -_TOLERANCE_BITS[real.itemsize]
+        # Two blocks for each pair are enough: one rotates, and one already waits for the next step.
+        grid = min(2 * kernel.tasks, _BLOCKS_PER_SM[dtype.kind] * kernel.multiprocessors), 1, 1
+        tolerance = 2.0 ** -_TOLERANCE_BITS[real_dtype(dtype).itemsize]
         constants.append(struct.pack("dI4x", tolerance, kernel.is_second_pass))
-    elif stage is Stage.STORE:
-        scratch = 3 * PANEL * wide.itemsize
-        members["kKeepsSigns"] = kernel.keeps_signs
+    return replace(launch, grid=grid, shared_bytes=shared, constants=tuple(constants))
 
+
+@cache
+def _stage(stage: Stage, kind: Kind, dtype: np.dtype, buffers: int, keeps_signs: bool) -> Launch:
+    wide = np.result_type(dtype, "f8")
+    members: dict[str, Any] = {"kThreads": THREADS, "Wide": c_type(wide)}
+    if buffers or stage is Stage.APPLY_Q:
+        members["kKind"] = get_args(Kind).index(kind)
+    if buffers:
+        members |= _list_members(dtype, buffers)
+    if stage is Stage.STORE:
+        members["kKeepsSigns"] = keeps_signs
+    scratch = {
+        Stage.FACTOR: householder_scratch_bytes(wide.itemsize),
+        Stage.APPLY_Q: householder_scratch_bytes(wide.itemsize),
+        Stage.ROTATE: 13 * THREADS * wide.itemsize,
+        Stage.STORE: 3 * PANEL * wide.itemsize,
+    }.get(stage, 0)
     return instantiate(
         f"linalg/{stage.header}.cuh",
         {**members, "kScratchBytes": scratch},
         _TABLES | _PARAMETERS[stage],
-        grid,
+        0,
         _BLOCKS_PER_SM[wide.kind],
         stage.function,
-        shared_bytes=scratch + staged,
-        constants=tuple(constants),
+        shared_bytes=scratch,
     )

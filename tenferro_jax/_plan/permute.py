@@ -1,9 +1,9 @@
 """Planning a permutation."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from math import prod
 
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.problem import RESULT, SOURCE, Permutation
 from tenferro_jax._plan.steps import LAUNCH_SECONDS, Buffer, Plan, Step
 from tenferro_jax._plan.target import KIB, SECTOR_BYTES, Target
@@ -88,7 +88,7 @@ def permute_step(problem: Permutation, source: str, result: str) -> Step:
     return Step(permute_kernel(problem), (source,), (Buffer(result, problem.size, problem.dtype),))
 
 
-@lru_cache(maxsize=4096)
+@planned.latest(4096)
 def plan_permutation(problem: Permutation) -> Plan:
     if problem.size == 0 or (len(problem.axes) <= 1 and not problem.conjugate):
         return Plan(results=("source",))

@@ -39,6 +39,9 @@ class Target:
     mma: tuple[MmaAtom, ...] = ()  # the tensor core instructions that our kernels may use
     tuning: Tuning = _H100
 
+    def __hash__(self) -> int:
+        return self.capability  # it keys every plan, and the tuning takes microseconds to hash
+
     @property
     def arch(self) -> str:
         return f"sm_{self.capability}"

@@ -111,7 +111,10 @@ class SparseModel(NamedTuple):
     moved_element: float = 8e-12
     job: float = 4e-9
     multiply_add: float = 5e-14
+    tile: tuple[int, int, int] = (32, 32, 16)  # a product costs as much as whole ones
     negligible: float = 0  # a plan that takes less ends the search
+    # A copy may then repeat its source, and so has no derivative.
+    is_eager: bool = False
 
 
 class LinalgModel(NamedTuple):

@@ -8,12 +8,12 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from tenferro_jax._codegen import launch_of
+from tenferro_jax._codegen import Launch, launch_of
 from tenferro_jax._plan.contraction.cublas import Gemm
 from tenferro_jax._plan.indexing.scatter import Sort
 from tenferro_jax._plan.steps import Plan, Step
 from tenferro_jax._plan.target import Target
-from tenferro_jax._runtime.compiler import CompileError, cubin_for
+from tenferro_jax._runtime.compiler import CompileError, Cubin, cubin_for
 from tenferro_jax._runtime.device import local_capability
 from tenferro_jax._runtime.extensions import import_handlers, register_extension
 from tenferro_jax._runtime.fences import ffi_call
@@ -97,6 +97,11 @@ def _call_cublas(op: str, step: Step, buffers: Buffers) -> Sequence[jax.Array]:
     return _custom_call("tenferro_gemm", op, step, buffers, payload)
 
 
+def loaded_key(cubin: Cubin, launch: Launch) -> str:
+    """Launches with one key share a kernel on the device."""
+    return f"{cubin.key}:{launch.carve_out}"
+
+
 def _launch_payload(op: str, target: Target, step: Step) -> dict[str, Any]:
     launch = launch_of(step.kernel)
     try:
@@ -122,7 +127,7 @@ def _launch_payload(op: str, target: Target, step: Step) -> dict[str, Any]:
     return {
         "kernel": launch.name,
         "arch": target.arch,
-        "key": f"{cubin.key}:{launch.shared_bytes}:{launch.carve_out}",
+        "key": loaded_key(cubin, launch),
         "image": cubin.image,
         "grid": integers(launch.grid),
         "block": integers((launch.threads, 1, 1)),

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import chain, islice
 
-from tenferro_jax._codegen import is_generated, launch_of
+from tenferro_jax._codegen import Launch, is_generated, launch_of
 from tenferro_jax._plan.steps import Plan, StepKernel
 from tenferro_jax._plan.target import Target
 from tenferro_jax._runtime.compiler import cubin_for
@@ -33,6 +33,14 @@ def precompile_all(plans: Iterable[Plan], target: Target) -> None:
         wait([pool.submit(cubin_for, source, target.arch, options) for source, options in sources])
     finally:
         pool.shutdown(cancel_futures=True)  # so that an interrupt need not wait for them all
+
+
+def compile_in_background(launches: Iterable[Launch], arch: str) -> None:
+    """It returns at once. Whoever needs one of the kernels waits for it, and sees any failure."""
+    pool = ThreadPoolExecutor(min(_MOST_THREADS, _usable_cores()))
+    for source, options in dict.fromkeys((x.source, x.options) for x in launches):
+        pool.submit(cubin_for, source, arch, options)
+    pool.shutdown(wait=False)
 
 
 def _distinct_sources(kernels: Iterable[StepKernel]) -> Iterator[tuple[str, tuple[str, ...]]]:

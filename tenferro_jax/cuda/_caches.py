@@ -1,7 +1,9 @@
 """One view of all the caches."""
 
+from tenferro_jax._plan.cache import PlanUsage, planned
 from tenferro_jax._runtime import compiler, extensions
 from tenferro_jax.cuda._device.session import release_idle_memory
+from tenferro_jax.cuda._direct.stream import pooled_bytes, release_direct_memory
 from tenferro_jax.cuda._kernel.api import forget_launches
 
 
@@ -12,6 +14,8 @@ class CacheInfo(compiler.Counts):
     entries: int = 0
     bytes: int = 0
     evictions: int = 0
+    plans: PlanUsage = planned.usage()  # with their tables, on the host or on a device
+    pooled_bytes: int = 0  # of block tensors and their tables, on the device and outside JAX's pool
     # What is on the devices: loaded kernels, library handles and extensions' resources.
     resources: tuple[extensions.ResourceCacheInfo, ...] = ()
 
@@ -24,6 +28,7 @@ def cache_info() -> CacheInfo:
     """How many kernels have been compiled or found in a cache, and what the caches hold."""
     info = CacheInfo(*compiler.counts())
     info.entries, info.bytes, info.evictions = compiler.memory_usage()
+    info.plans, info.pooled_bytes = planned.usage(), pooled_bytes()
     info.resources = extensions.resource_caches()
     return info
 
@@ -34,6 +39,8 @@ def clear_cache(*, disk: bool = False) -> None:
     What a compiled program uses stays until the program is gone. The counts go on.
     """
     forget_launches()
+    planned.clear()
+    release_direct_memory()
     compiler.forget_compiled(disk)
     extensions.clear_resource_caches()
     release_idle_memory()

@@ -1,86 +1,18 @@
-"""The structure that legs allow, and the legs of a sum or a contraction."""
+"""The legs of a sum, a projection or a contraction, and the checks that they fit."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.problem import Labels
-from tenferro_jax._plan.tables import distinct_rows, join
-from tenferro_jax.sparse._legs import (
-    ChargeRule,
-    Leg,
-    are_duals,
-    as_charge,
-    flows,
-    moduli,
-    parse_charge,
-    reduced,
-)
-from tenferro_jax.sparse._structure import Sectors, Structure
-
-_MOST_BLOCKS = 1 << 24
-
-
-def structure(legs: Sequence[Leg], charge: Any = 0) -> Structure:
-    """Every block in which the plain legs' charges, less the dual legs', sum to `charge`.
-
-    For a product of groups the charge is a tuple, or 0 for the neutral one.
-    """
-    op = "sparse.structure"
-    if not isinstance(legs, Sequence) or not all(isinstance(leg, Leg) for leg in legs):
-        raise TypeError(f"{op}: legs must be a list of sparse.Leg, got {legs!r}")
-    symmetry = legs[0].symmetry if legs else "U1"
-    if others := [leg.symmetry for leg in legs if leg.symmetry != symmetry]:
-        raise ValueError(
-            f"{op}: the legs must share a symmetry, got {symmetry!r} and {others[0]!r}"
-        )
-    if type(charge) is int and charge == 0:
-        charge = as_charge(symmetry, 0)
-    rule = ChargeRule(symmetry, tuple(legs), parse_charge(op, "charge", symmetry, charge))
-    return _whole_structure(op, rule)
-
-
-@planned
-def _whole_structure(op: str, rule: ChargeRule) -> Structure:
-    return structure_under(rule, _allowed(op, rule))
-
-
-def structure_under(rule: ChargeRule, indices: np.ndarray) -> Structure:
-    return Structure.of((tuple(leg.sectors.items()) for leg in rule.legs), indices).under(rule)
-
-
-def _allowed(op: str, rule: ChargeRule) -> np.ndarray:
-    """Extends keys leg by leg, keeping only those that the remaining legs can complete."""
-    symmetry, width = rule.symmetry, len(moduli(rule.symmetry))
-
-    def sums(totals: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        return reduced(symmetry, totals[:, None] + steps).reshape(-1, width)
-
-    def among(totals: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        numbers = distinct_rows(np.concatenate([totals, wanted]))[1]
-        return np.flatnonzero(np.isin(numbers[: len(totals)], numbers[len(totals) :]))
-
-    needed = [np.reshape(rule.charge, (1, width))]  # the totals after each leg that can succeed
-    for leg in reversed(rule.legs):
-        needed.insert(0, distinct_rows(sums(needed[0], -flows(leg)))[0])
-    totals = np.zeros((1, width), np.int64)
-    totals = totals[among(totals, needed[0])]
-    keys, states = np.zeros((len(totals), 0), np.int64), np.zeros(len(totals), np.int64)
-    for leg, wanted in zip(rule.legs, needed[1:], strict=True):
-        following = sums(totals, flows(leg))
-        kept = among(following, wanted)
-        before, sector = np.divmod(kept, max(len(leg.sectors), 1))
-        if np.bincount(before, minlength=len(totals))[states].sum() > _MOST_BLOCKS:
-            raise ValueError(f"{op}: the legs allow over {_MOST_BLOCKS:,} blocks. Use fewer legs.")
-        totals, after = distinct_rows(following[kept])
-        key, step = join(states, before)
-        keys, states = np.column_stack([keys[key], sector[step]]), after[step]
-    return keys
-
+from tenferro_jax._plan.tables import Table, distinct_rows
+from tenferro_jax.sparse._legs import ChargeRule, Leg, are_duals, leg_of, sectors_of
+from tenferro_jax.sparse._sectors import Sectors, merged_sectors
+from tenferro_jax.sparse._structure import Structure
+from tenferro_jax.sparse._symmetry import total_charge
 
 _SECTOR_ADVICE = (
     " If they differ only in sectors that hold no block, as symmray's may, give both tensors the "
@@ -96,12 +28,50 @@ def _advice(a: Leg, b: Leg) -> str:
     return _SECTOR_ADVICE * (a.dual == b.dual and a.sectors.keys() != b.sectors.keys())
 
 
+def required_rule(op: str, structure: Structure) -> ChargeRule:
+    if structure.rule is None:
+        raise ValueError(
+            f"{op}: x must have legs, but has bare labels. Give it legs with "
+            "x.project(sparse.structure(legs, charge))."
+        )
+    return structure.rule
+
+
 def _obeys(structure: Structure, rule: ChargeRule) -> bool:
-    axes = tuple(tuple(leg.sectors.items()) for leg in rule.legs)
+    axes = tuple(map(sectors_of, rule.legs))
     return structure.axes == axes and bool(rule.allows(structure.indices.values).all())
 
 
-def rule_of_sum(
+def common_axes(op: str, first: Structure, second: Structure) -> tuple[Sectors, ...]:
+    """With the sectors of both."""
+    if len(first.axes) != len(second.axes):
+        raise ValueError(
+            f"{op}: the tensors must have one rank, got shapes {first.shape} and {second.shape}"
+        )
+    return tuple(
+        merged_sectors(op, [(f"axis {i} of the first tensor", a), (f"axis {i} of the second", b)])
+        for i, (a, b) in enumerate(zip(first.axes, second.axes, strict=True))
+    )
+
+
+@planned
+def structure_of_sum(op: str, a: Structure, b: Structure, any_charges: bool = False) -> Structure:
+    """It has every block of either."""
+    if a == b:
+        return a
+    axes = common_axes(op, a, b)
+    union = Structure(axes, _united(a.indices_in(axes), b.indices_in(axes)))
+    if any_charges and a.rule and b.rule:
+        b = b.under(replace(b.rule, charge=a.rule.charge))
+    return union.under(_rule_of_sum(op, a, b, union))
+
+
+@planned
+def _united(first: Table, second: Table) -> Table:
+    return Table(distinct_rows(np.concatenate([first.values, second.values]))[0])
+
+
+def _rule_of_sum(
     op: str, first: Structure, second: Structure, union: Structure
 ) -> ChargeRule | None:
     """Bare labels take the other tensor's legs, if those allow their blocks."""
@@ -123,14 +93,13 @@ def rule_of_sum(
     return a
 
 
-@planned
 def check_projection(op: str, source: Structure, result: Structure) -> None:
     """Blocks may be left out, but not because the charges would forbid them."""
     a, b = source.rule, result.rule
-    if a is None or b is None or len(a.legs) != len(b.legs):
+    if a is None or b is None or a == b or len(a.legs) != len(b.legs):
         return
     if a.symmetry == b.symmetry:
-        legs = (Leg(x.sectors, y.dual, y.symmetry) for x, y in zip(a.legs, b.legs, strict=True))
+        legs = (leg_of(x, y.dual, y.symmetry) for x, y in zip(source.axes, b.legs, strict=True))
         if replace(b, legs=tuple(legs)).allows(source.indices.values).all():
             return
     elif set(source.keys) <= set(result.keys):
@@ -175,7 +144,7 @@ def rule_of_product(
     if any(len(each) + (label in output) != 2 for label, each in ends.items()):
         return None
     for label, sectors in weights:
-        if label not in ends or not dict(sectors).items() <= ends[label][0][1].sectors.items():
+        if label not in ends or not set(sectors) <= set(sectors_of(ends[label][0][1])):
             return None
-    charge = as_charge(symmetry, sum(np.atleast_1d(rule.charge) for rule in rules))
+    charge = total_charge(symmetry, [rule.charge for rule in rules])
     return ChargeRule(symmetry, tuple(ends[label][0][1] for label in output), charge)

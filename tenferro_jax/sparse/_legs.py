@@ -1,62 +1,28 @@
-"""Legs with abelian charges, and the rule that says which blocks they allow."""
+"""Legs with abelian charges, and the rule that says which blocks they allow.
 
-import operator
-import re
+Pickles of earlier releases name the classes here, so they must stay in this module.
+"""
+
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tenferro_jax._ops.core.arguments import flag, whole_number
-from tenferro_jax._plan.tables import Table
-
-Symmetry = str | tuple[str, ...]
-Charge = int | tuple[int, ...]
-
-
-def parse_symmetry(op: str, symmetry: Any) -> Symmetry:
-    names = symmetry if isinstance(symmetry, tuple | list) else [symmetry]
-    if not names or not all(re.fullmatch(r"U1|Z([2-9]|[1-9][0-9]+)", str(x)) for x in names):
-        raise ValueError(
-            f"{op}: symmetry must be 'U1', 'Z2', 'Z3', ... or a tuple of these, got {symmetry!r}"
-        )
-    return tuple(map(str, names)) if names is symmetry else str(symmetry)
-
-
-def moduli(symmetry: Symmetry) -> list[int]:
-    """Of each factor group; 0 for U(1)."""
-    names = [symmetry] if isinstance(symmetry, str) else symmetry
-    return [0 if name == "U1" else int(name[1:]) for name in names]
-
-
-def reduced(symmetry: Symmetry, sums: Any) -> np.ndarray:
-    """Sums of charges as charges. The last axis runs over the factor groups."""
-    orders = np.array(moduli(symmetry))
-    return np.where(orders, sums % np.maximum(orders, 1), sums)
-
-
-def as_charge(symmetry: Symmetry, sums: Any) -> Charge:
-    parts = reduced(symmetry, sums).tolist()
-    return parts[0] if isinstance(symmetry, str) else tuple(parts)
-
-
-def parse_charge(op: str, name: str, symmetry: Symmetry, charge: Any) -> Charge:
-    orders = moduli(symmetry)
-    try:
-        parts = list(map(operator.index, [charge] if isinstance(symmetry, str) else charge))
-    except TypeError:
-        parts = []
-    if len(parts) != len(orders):
-        kind = "an integer" if isinstance(symmetry, str) else f"a tuple of {len(orders)} integers"
-        raise TypeError(f"{op}: {name} must be {kind} for {symmetry!r}, got {charge!r}")
-    if not all(0 <= x < n if n else abs(x) < 2**31 for x, n in zip(parts, orders, strict=True)):
-        raise ValueError(
-            f"{op}: {name} must be from 0 to n - 1 for Z_n, and under 2^31 in magnitude for U(1); "
-            f"got {charge!r} for {symmetry!r}"
-        )
-    return parts[0] if isinstance(symmetry, str) else tuple(parts)
+from tenferro_jax._plan.tables import LARGEST_OFFSET, Table
+from tenferro_jax.sparse._pickling import fields_of, public, state_of
+from tenferro_jax.sparse._sectors import Sectors
+from tenferro_jax.sparse._symmetry import (
+    Charge,
+    Flow,
+    Symmetry,
+    fused_charges,
+    parse_charge,
+    parse_symmetry,
+    total_charge,
+)
 
 
 class LegParts(NamedTuple):
@@ -67,6 +33,7 @@ class LegParts(NamedTuple):
     combinations: Table
 
 
+@public
 @dataclass(frozen=True, init=False, repr=False)
 class Leg:
     """An axis whose sectors are charges, with a direction.
@@ -77,7 +44,7 @@ class Leg:
         symmetry: "U1", "Z2", "Z3", ..., or a tuple of these, whose charges are tuples.
     """
 
-    _sectors: tuple[tuple[Any, int], ...]
+    _sectors: Sectors
     dual: bool
     symmetry: Symmetry
     _fusion: LegParts | None
@@ -93,12 +60,10 @@ class Leg:
             parse_charge(op, "a charge", group, q): whole_number(f"{op}: the size of {q!r}", size)
             for q, size in sectors.items()
         }
-        vars(self).update(
-            _sectors=tuple(sorted(sizes.items())),
-            dual=flag(op, "dual", dual),
-            symmetry=group,
-            _fusion=None,
-        )
+        if sum(sizes.values()) > LARGEST_OFFSET:
+            raise ValueError(f"{op}: the sizes must sum to under 2^48, got {sum(sizes.values())}")
+        own = Sectors(sorted(sizes.items()))
+        vars(self).update(vars(leg_of(own, flag(op, "dual", dual), group)))
 
     @property
     def sectors(self) -> dict[Any, int]:
@@ -106,7 +71,7 @@ class Leg:
 
     @property
     def size(self) -> int:
-        return sum(self.sectors.values())
+        return self._sectors.total
 
     @property
     def parts(self) -> tuple["Leg", ...] | None:
@@ -122,49 +87,52 @@ class Leg:
         fusion = self._fusion
         if fusion:
             fusion = fusion._replace(parts=tuple(part.conj() for part in fusion.parts))
-        result = with_fusion(Leg(self.sectors, not self.dual, self.symmetry), fusion)
+        result = leg_of(self._sectors, not self.dual, self.symmetry, fusion)
         vars(result)["_conjugate"] = self  # or each conj() would lengthen a chain
         return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        fusion = self._fusion and (self._fusion.parts, self._fusion.combinations.values)
+        own = {"_sectors": tuple(self._sectors), "_fusion": fusion}
+        return state_of(**own, dual=self.dual, symmetry=self.symmetry)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        sectors, dual, symmetry, fusion = fields_of(
+            state, "_sectors", "dual", "symmetry", "_fusion"
+        )
+        if fusion and not isinstance(fusion, LegParts):
+            fusion = LegParts(fusion[0], Table(fusion[1]))
+        vars(self).update(vars(leg_of(Sectors(sectors), dual, symmetry, fusion)))
 
     def __repr__(self) -> str:
         fused = f" fused from {len(self.parts)} legs" if self.parts is not None else ""
         return f"Leg({self.sectors}, dual={self.dual}, symmetry={self.symmetry!r}){fused}"
 
 
-def with_fusion(new: Leg, fusion: LegParts | None) -> Leg:
-    vars(new)["_fusion"] = fusion
-    return new
+def leg_of(sectors: Sectors, dual: bool, symmetry: Symmetry, fusion: LegParts | None = None) -> Leg:
+    """Without the checks."""
+    leg = object.__new__(Leg)
+    vars(leg).update(_sectors=sectors, dual=dual, symmetry=symmetry, _fusion=fusion)
+    return leg
+
+
+def sectors_of(leg: Leg) -> Sectors:
+    return leg._sectors
 
 
 def fusion_of(leg: Leg) -> LegParts | None:
     return leg._fusion
 
 
-def flows(leg: Leg) -> np.ndarray:
-    """What each sector adds to a block's total charge."""
-    charges = np.array(list(leg.sectors), np.int64).reshape(-1, len(moduli(leg.symmetry)))
-    return -charges if leg.dual else charges
-
-
-def fused_charges(
-    symmetry: Symmetry, parts: Sequence[Leg], combinations: np.ndarray, dual: bool
-) -> np.ndarray:
-    """The charge on the fused leg for each row of positions among the parts' sectors."""
-    zeros = np.zeros((len(combinations), len(moduli(symmetry))), np.int64)
-    total = sum((flows(leg)[at] for leg, at in zip(parts, combinations.T, strict=True)), zeros)
-    return reduced(symmetry, -total if dual else total)
-
-
-def all_combinations(legs: Sequence[Leg]) -> np.ndarray:
-    counts = [len(leg.sectors) for leg in legs]
-    return np.indices(counts).reshape(len(legs), int(np.prod(counts))).T
+def flows_of(legs: Sequence[Leg]) -> tuple[Flow, ...]:
+    return tuple([Flow(leg._sectors.labels, leg.dual) for leg in legs])
 
 
 def are_duals(a: Leg, b: Leg) -> bool:
     """A leg that is not fused may stand for a fused one."""
-    if (a.parts is None) == (b.parts is None):
+    if a._fusion and b._fusion:
         return a == b.conj()
-    return (a.sectors, a.symmetry, a.dual) == (b.sectors, b.symmetry, not b.dual)
+    return (a._sectors, a.symmetry, a.dual) == (b._sectors, b.symmetry, not b.dual)
 
 
 @dataclass(frozen=True)
@@ -175,10 +143,11 @@ class ChargeRule:
     legs: tuple[Leg, ...]
     charge: Charge
 
-    def conjugated(self) -> Self:
-        charge = as_charge(self.symmetry, -np.atleast_1d(self.charge))
-        return replace(self, legs=tuple(leg.conj() for leg in self.legs), charge=charge)
+    def conjugated(self) -> "ChargeRule":
+        charge = total_charge(self.symmetry, [self.charge], -1)
+        return ChargeRule(self.symmetry, tuple([leg.conj() for leg in self.legs]), charge)
 
     def allows(self, indices: np.ndarray) -> np.ndarray:
         """For each row of positions among the legs' sectors."""
-        return (fused_charges(self.symmetry, self.legs, indices, False) == self.charge).all(1)
+        totals = fused_charges(self.symmetry, flows_of(self.legs), indices, False)
+        return (totals == self.charge).all(1)

@@ -1,7 +1,9 @@
-"""Splitting a symmetric tensor through a new bond, and scaling a leg by its values."""
+"""Splitting a symmetric tensor through a new bond, and scaling a leg by its values.
+
+Pickles of earlier releases name `BlockSplit` here, so it must stay in this module.
+"""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,23 +12,23 @@ from jax.typing import ArrayLike
 
 from tenferro_jax._ops.core.arguments import axis_list, check_dtype, whole_number
 from tenferro_jax._ops.core.eager import is_under_transform
-from tenferro_jax._ops.core.padded import padded
-from tenferro_jax._ops.linalg.conventions import standard_promotion
 from tenferro_jax._ops.linalg.matricization import Matricization, parse_split
-from tenferro_jax._ops.linalg.split import Options, parse_options
-from tenferro_jax._ops.linalg.truncation import Tolerances
+from tenferro_jax._ops.linalg.split import parse_options
 from tenferro_jax._plan.cache import planned
-from tenferro_jax.sparse._buffers import block_list, can_pad, for_jax, is_on_host
-from tenferro_jax.sparse._charges import structure, structure_under
+from tenferro_jax.sparse._buffers.factoring import SplitRequest, with_kept_bond, with_static_bond
+from tenferro_jax.sparse._charges import required_rule
 from tenferro_jax.sparse._contract import einsum
-from tenferro_jax.sparse._factoring import PackedFactors, factor_sectors
-from tenferro_jax.sparse._fusing import fused, rule_of, unfused
-from tenferro_jax.sparse._legs import ChargeRule, Leg, are_duals, as_charge, parse_charge
-from tenferro_jax.sparse._padded_factoring import factor_padded
-from tenferro_jax.sparse._structure import Structure
-from tenferro_jax.sparse._tensor import BlockTensor, block_tensor, buffer_of, tensor_of
+from tenferro_jax.sparse._legs import ChargeRule, Leg, are_duals
+from tenferro_jax.sparse._pickling import public
+from tenferro_jax.sparse._plan.splitting import Cut, bond_matrices
+from tenferro_jax.sparse._run import runner_for
+from tenferro_jax.sparse._symmetry import parse_charge, total_charge
+from tenferro_jax.sparse._tensor import BlockTensor, tensor_of, values_of
+
+_parsed = planned.latest(256)(parse_split)
 
 
+@public
 class BlockSplit(NamedTuple):
     """What `sparse.split` returns."""
 
@@ -62,18 +64,20 @@ def split(
         guess: has no effect, since every sector is decomposed whole.
     """
     op = "sparse.split"
-    rule = rule_of(op, x)
-    check_dtype(op, "x", x.dtype, "fc")
-    layout = parse_split(op, subscripts, x.shape)
+    values, rule = values_of(op, "x", x), required_rule(op, x.structure)
+    if values.dtype.char not in "fdFD":
+        check_dtype(op, "x", values.dtype, "fc")
+    # The legs are checked sector by sector, so here every axis stands in with the same extent.
+    layout = (_parsed if isinstance(subscripts, str) else parse_split)(
+        op, subscripts, (2,) * x.ndim
+    )
     _check_layout(op, layout, rule, method)
     if not isinstance(guess, BlockSplit | BlockTensor | None):
         raise TypeError(f"{op}: guess must be an earlier result, got {type(guess).__name__}")
 
-    matrix = fused(op, x, (layout.rows, layout.columns), (False, True))
-    matrix = matrix.project(_with_every_sector(matrix.structure))
-    charges = [row for row, _ in matrix.structure.keys]
-    sides = matrix.structure.block_shapes.min(axis=1).tolist()
-    is_traced = is_under_transform()
+    cut = Cut(layout.rows, layout.columns, layout.left, layout.right)
+    charges, shapes, _ = bond_matrices(x.structure, cut)
+    sides, is_traced = shapes.min(axis=0).tolist(), is_under_transform()
     caps, bond = _limits(op, max_rank, rule, dict(zip(charges, sides, strict=True)), is_traced)
     options, tolerances = parse_options(
         op,
@@ -89,14 +93,16 @@ def split(
         broadening,
     )
 
-    factors = _factors(matrix, caps, options, tolerances, is_traced)
-    sizes = {q: size for q, size in zip(charges, factors.sizes, strict=True) if size}
-    structures = _factor_structures(matrix.structure, Leg(sizes, False, rule.symmetry))
-    left, right = tensor_of(factors.left, structures[0]), tensor_of(factors.right, structures[2])
-    s = None if factors.values is None else tensor_of(factors.values, structures[1])
-    left = unfused(left, 0, tuple(map((*layout.rows, layout.bond).index, layout.left)))
-    right = unfused(right, 1, tuple(map((layout.bond, *layout.columns).index, layout.right)))
-    return BlockSplit(left, s, right, for_jax(factors.rank), for_jax(factors.discarded))
+    request = SplitRequest(x.structure, cut, sides, caps, options, tolerances)
+    if is_traced and bond:
+        found = with_static_bond(request, values)
+    else:
+        found = with_kept_bond(request, values, runner_for(values))
+    (left, s, right), (first, second, third) = found.buffers, found.structures
+    vector = None if s is None else tensor_of(s, second)
+    return BlockSplit(
+        tensor_of(left, first), vector, tensor_of(right, third), found.rank, found.discarded
+    )
 
 
 def _check_layout(op: str, layout: Matricization, rule: ChargeRule, method: Any) -> None:
@@ -116,14 +122,6 @@ def _check_layout(op: str, layout: Matricization, rule: ChargeRule, method: Any)
                 f"{op}: with method 'eigh' the charge must be neutral, and the two sides' legs "
                 f"must be duals in the order written; got {rule.charge!r}, {rows} and {columns}"
             )
-
-
-@planned
-def _with_every_sector(matrix: Structure) -> Structure:
-    """A block that is not stored is zero, and has values and vectors like any other."""
-    whole = structure(matrix.legs or (), matrix.charge)
-    is_filled = whole.block_shapes.all(axis=1)
-    return Structure.of(whole.axes, whole.indices.values[is_filled]).under(whole.rule)
 
 
 def _limits(
@@ -157,7 +155,7 @@ def _check_signs(
     op: str, given: Mapping[Any, int], sides: Mapping[Any, int], symmetry: Any
 ) -> None:
     """The bond has the charges of a plain first leg, so those of a dual one are easily given."""
-    negated = {as_charge(symmetry, -np.atleast_1d(q)): size for q, size in given.items()}
+    negated = {total_charge(symmetry, [q], -1): size for q, size in given.items()}
 
     def fit(limits: Mapping[Any, int]) -> tuple[int, bool]:
         sizes = [(size, sides.get(q, 0)) for q, size in limits.items() if size]
@@ -171,50 +169,15 @@ def _check_signs(
         )
 
 
-def _factors(
-    matrix: BlockTensor, caps: list[int], options: Options, tolerances: Tolerances, is_traced: bool
-) -> PackedFactors:
-    buffer = buffer_of(matrix)
-    if not caps:
-        empty = np.zeros(0, buffer.dtype)
-        values = None if options.method in ("qr", "lq") else empty.real
-        return PackedFactors.untruncated(empty, empty, [])._replace(values=values)
-    if can_pad(buffer):
-        shapes = matrix.structure.block_shapes
-        if factors := factor_padded(padded(buffer), shapes, caps, options, tolerances):
-            return factors
-    on_host = not is_traced and is_on_host(buffer)
-    blocks = block_list(np.asarray(buffer) if on_host else matrix.data, matrix.structure)
-    with standard_promotion():
-        return factor_sectors(blocks, caps, options, tolerances, is_traced)
-
-
-@planned
-def _factor_structures(matrix: Structure, bond: Leg) -> tuple[Structure, Structure, Structure]:
-    """Of the left matrix, the values and the right matrix, with blocks in the bond's order."""
-    rule = matrix.rule
-    assert rule
-    kept = matrix.indices.values[[row in bond.sectors for row, _ in matrix.keys]]
-    own = np.arange(len(kept))
-    neutral = replace(rule, legs=(rule.legs[0], bond.conj()), charge=as_charge(rule.symmetry, 0))
-    return (
-        structure_under(neutral, np.column_stack([kept[:, 0], own])),
-        Structure.of([tuple(bond.sectors.items())], own[:, None]),
-        structure_under(
-            replace(rule, legs=(bond, rule.legs[1])), np.column_stack([own, kept[:, 1]])
-        ),
-    )
-
-
 def scale(x: BlockTensor, s: BlockTensor, axis: int, power: float = 1) -> BlockTensor:
     """Multiplies one leg of `x` by `s**power`. Zero stays zero under a negative power.
 
     `s` is a vector with a block for each of that leg's sectors, as `split` gives.
     """
     op = "sparse.scale"
-    own = block_tensor(op, "x", x).structure
-    axes = axis_list(op, "axis", axis, x.ndim)
-    if len(axes) != 1 or block_tensor(op, "s", s).ndim != 1:
+    values_of(op, "x", x), values_of(op, "s", s)
+    own, axes = x.structure, axis_list(op, "axis", axis, x.ndim)
+    if len(axes) != 1 or s.ndim != 1:
         raise ValueError(f"{op}: axis must be one axis and s a vector; got {axis} and {s.shape}")
     if not set(own.axes[axes[0]]) <= set(s.structure.axes[0]):
         raise ValueError(

@@ -1,83 +1,80 @@
-"""Which blocks a tensor has, and where they lie in its buffer."""
+"""Which blocks a tensor has.
+
+Pickles of earlier releases name `Structure` here, so it must stay in this module.
+"""
 
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from copy import copy
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from math import prod
+from typing import Any
 
 import jax
 import numpy as np
 
 from tenferro_jax._ops.core.arguments import extents
-from tenferro_jax._plan.tables import Table, distinct_rows, starts_of
-from tenferro_jax.sparse._legs import Charge, ChargeRule, Leg
+from tenferro_jax._plan.tables import LARGEST_OFFSET, Table, distinct_rows, starts_of
+from tenferro_jax.sparse._legs import ChargeRule, Leg, sectors_of
+from tenferro_jax.sparse._pickling import fields_of, public, state_of
+from tenferro_jax.sparse._sectors import Sectors, merged_sectors
+from tenferro_jax.sparse._symmetry import Charge
 
-Sectors = tuple[tuple[Any, int], ...]  # an axis's labels in order, each with its size
 Key = tuple[Hashable, ...]  # a block's label on each axis
 
-
-def merged_sectors(op: str, axes: Iterable[tuple[str, Iterable[tuple[Any, int]]]]) -> Sectors:
-    """All the sectors of some axes that must agree. Each comes with its description."""
-    found: dict[Any, tuple[int, str]] = {}
-    for axis, sectors in axes:
-        for label, size in sectors:
-            known, owner = found.setdefault(label, (size, axis))
-            if known != size:
-                raise ValueError(
-                    f"{op}: sector {label!r} has size {known} on {owner}, but {size} on {axis}"
-                )
-    try:
-        return tuple((label, found[label][0]) for label in sorted(found))
-    except TypeError as error:
-        raise TypeError(f"{op}: the sectors of {axis} must be sortable, but {error}") from None
+MOST_BLOCKS = 1 << 24
 
 
-def row_major_strides(shapes: np.ndarray) -> np.ndarray:
-    """For each row of extents."""
-    strides = np.ones(shapes.shape, shapes.dtype)
-    strides[:, :-1] = shapes[:, :0:-1].cumprod(axis=1)[:, ::-1]
-    return strides
-
-
-def by_sector(values: Sequence[Any], indices: np.ndarray) -> np.ndarray:
-    """Looks up each column of `indices` in its own axis's values."""
-    result = np.empty(indices.shape, np.int64)
-    for axis, of_axis in enumerate(values):
-        result[:, axis] = np.asarray(of_axis, np.int64)[indices[:, axis]]
-    return result
-
-
-@dataclass(frozen=True, repr=False)
+@public
 class Structure:
-    """A `BlockTensor` apart from its values. It is hashable, and equal structures compare equal.
+    """A `BlockTensor` apart from its values, as `sparse.structure` or `x.structure` gives it.
 
-    The buffer holds the blocks in the order of their keys, each row-major.
+    It is hashable, and equal structures compare equal. The buffer holds the blocks in the order of
+    their keys, each row-major.
     """
 
-    axes: tuple[Sectors, ...]
-    indices: Table  # for each block and axis, the position of its sector; the rows are in order
-    rule: ChargeRule | None = None
+    __slots__ = ("__dict__", "_hash", "axes", "indices", "rule", "size")
+
+    def __init__(
+        self,
+        axes: tuple[Sectors, ...],
+        indices: Table,
+        rule: ChargeRule | None = None,
+        size: int | None = None,
+    ) -> None:
+        """`indices` has a row for each block, in order, with the positions of its sectors."""
+        self.axes, self.indices, self.rule = axes, indices, rule
+        self._hash = hash((axes, indices, rule and (rule.charge, *[x.dual for x in rule.legs])))
+        # The elements in the buffer.
+        self.size = int(self.block_sizes().sum()) if size is None else size
 
     @classmethod
-    def of(cls, sectors: Iterable[Sectors], indices: np.ndarray) -> Self:
-        return cls(tuple(sectors), Table(distinct_rows(indices)[0]))
+    def of(cls, axes: Iterable[Sectors], indices: np.ndarray) -> "Structure":
+        """From rows in any order, which may repeat."""
+        return cls(tuple(axes), Table(distinct_rows(indices)[0]))
+
+    @classmethod
+    def with_rule(cls, rule: ChargeRule, indices: Table, size: int | None = None) -> "Structure":
+        return cls(tuple(map(sectors_of, rule.legs)), indices, rule, size)
 
     def under(self, rule: ChargeRule | None) -> "Structure":
         """The same blocks with other legs, or with none."""
-        if rule is self.rule:
-            return self
-        result = copy(self)  # with all that has been worked out about the blocks
-        vars(result).pop("conjugate", None)
-        vars(result)["rule"] = rule
-        return result
+        return self if rule is self.rule else Structure(self.axes, self.indices, rule, self.size)
 
     @cached_property
     def conjugate(self) -> "Structure":
         result = self.under(self.rule and self.rule.conjugated())
         vars(result)["conjugate"] = self  # or each conj() would lengthen a chain
         return result
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Structure)
+            and self._hash == other._hash
+            and (self.axes, self.indices, self.rule) == (other.axes, other.indices, other.rule)
+        )
 
     def __ne__(self, other: object) -> bool:
         """A gradient has its argument's legs, so `tree.map` pairs a tensor with a conjugate too.
@@ -88,6 +85,18 @@ class Structure:
             return False
         caller, tree_map = sys._getframe(1).f_code, jax.tree_util.tree_map.__code__
         return caller not in (tree_map, *tree_map.co_consts) or self.conjugate != other
+
+    def __getstate__(self) -> dict[str, Any]:
+        rule = self.rule and (self.rule.symmetry, self.rule.legs, self.rule.charge)
+        return state_of(axes=tuple(map(tuple, self.axes)), indices=self.indices.values, rule=rule)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        axes, indices, rule = fields_of(state, "axes", "indices", "rule")
+        if rule is not None:
+            old = isinstance(rule, ChargeRule)
+            rule = ChargeRule(*((rule.symmetry, rule.legs, rule.charge) if old else rule))
+        indices = indices if isinstance(indices, Table) else Table(indices)
+        Structure.__init__(self, tuple(map(Sectors, axes)), indices, rule)
 
     @property
     def legs(self) -> tuple[Leg, ...] | None:
@@ -106,30 +115,25 @@ class Structure:
     @cached_property
     def keys(self) -> tuple[Key, ...]:
         """The blocks that are present."""
+        labels = [sectors.labels for sectors in self.axes]
         return tuple(
-            tuple(sectors[i][0] for sectors, i in zip(self.axes, row, strict=True))
-            for row in self.indices.values.tolist()
+            tuple(map(tuple.__getitem__, labels, row)) for row in self.indices.values.tolist()
         )
 
     @cached_property
-    def numbers(self) -> Mapping[Key, int]:
-        """Each block's place among the keys."""
-        return {key: number for number, key in enumerate(self.keys)}
+    def places(self) -> Mapping[Key, int]:
+        """Where each block starts in the buffer."""
+        return dict(zip(self.keys, starts_of(self.block_sizes()).tolist(), strict=True))
 
-    @cached_property
+    @property
     def shape(self) -> tuple[int, ...]:
         """That of the dense tensor."""
-        return tuple(map(sum, self.sector_sizes))
-
-    @cached_property
-    def size(self) -> int:
-        """The elements in the buffer."""
-        return int(self.block_shapes.prod(axis=1).sum())
+        return tuple([sectors.total for sectors in self.axes])
 
     @property
     def nbytes(self) -> int:
-        """Roughly what it takes on the host, once its shapes, strides and offsets are known."""
-        return 4 * self.indices.values.nbytes + 64 * sum(map(len, self.axes))
+        """Roughly what it adds on the host, since structures share their indices and sectors."""
+        return self.indices.nbytes // 8 + 16 * sum(map(len, self.axes))
 
     def __repr__(self) -> str:
         charge = f", charge={self.charge}" if self.rule else ""
@@ -137,31 +141,48 @@ class Structure:
             f"Structure(shape={self.shape}, blocks={len(self.indices)}, size={self.size}{charge})"
         )
 
-    @cached_property
-    def sector_sizes(self) -> list[list[int]]:
-        return [[size for _, size in sectors] for sectors in self.axes]
+    def block_shapes(self) -> tuple[tuple[int, ...], ...]:
+        sizes = [sectors.sizes.tolist() for sectors in self.axes]
+        return tuple(tuple(map(list.__getitem__, sizes, x)) for x in self.indices.values.tolist())
 
-    @cached_property
-    def block_shapes(self) -> np.ndarray:
-        return by_sector(self.sector_sizes, self.indices.values)
+    def block_sizes(self) -> np.ndarray:
+        check_size(self.axes, self.indices.values)
+        return extent_products(self.axes, self.indices.values)
 
-    @cached_property
-    def offsets(self) -> np.ndarray:
-        return starts_of(self.block_shapes.prod(axis=1))
-
-    @cached_property
-    def strides(self) -> np.ndarray:
-        return row_major_strides(self.block_shapes)
-
-    def indices_in(self, sectors: Sequence[Sectors]) -> np.ndarray:
+    def indices_in(self, axes: Sequence[Sectors]) -> Table:
         """The blocks' positions among more sectors than their own."""
-        if tuple(sectors) == self.axes:
-            return self.indices.values
-        positions = map(_positions, sectors)
-        return by_sector(
-            [[new[x] for x, _ in old] for old, new in zip(self.axes, positions, strict=True)],
-            self.indices.values,
+        if tuple(axes) == self.axes:
+            return self.indices
+        columns = [
+            np.array([new.positions[label] for label in old.labels], np.int64)[column]
+            for old, new, column in zip(self.axes, axes, self.indices.values.T, strict=True)
+        ]
+        return Table(np.transpose(columns))
+
+
+def extent_products(axes: Iterable[Sectors], indices: np.ndarray, dtype: Any = None) -> np.ndarray:
+    """For each row of positions, the product of its sectors' sizes."""
+    product = None
+    for sectors, column in zip(axes, indices.T, strict=True):
+        if not sectors.is_unit:
+            sizes = sectors.sizes.take(column)
+            product = np.asarray(sizes, dtype) if product is None else product * sizes
+    return np.ones(len(indices), dtype or np.int64) if product is None else product
+
+
+def check_size(axes: Sequence[Sectors], indices: np.ndarray) -> None:
+    if prod([sectors.total for sectors in axes]) <= LARGEST_OFFSET:
+        return
+    if not (size := extent_products(axes, indices, float).sum()) <= LARGEST_OFFSET:
+        raise ValueError(
+            f"sparse: a block tensor must have under 2^48 elements, but this one would have "
+            f"{size:.3g}. Use smaller sectors, fewer legs or another contraction path."
         )
+
+
+def check_block_count(count: float, cause: str) -> None:
+    if count > MOST_BLOCKS:
+        raise ValueError(f"{cause} over {MOST_BLOCKS:,} blocks. Use fewer legs, or fuse some.")
 
 
 def structure_of_blocks(
@@ -192,11 +213,6 @@ def structure_of_blocks(
         for claim, key in {(key[axis], shape[axis]): key for key, shape in shapes.items()}.items():
             yield f"axis {axis} of block {key!r}", [claim]
 
-    axes = [merged_sectors(op, claims(axis)) for axis in range(rank)]
-    positions = list(map(_positions, axes))
-    indices = [[at[label] for at, label in zip(positions, key, strict=True)] for key in shapes]
+    axes = [merged_sectors(op, list(claims(axis))) for axis in range(rank)]
+    indices = [[x.positions[label] for x, label in zip(axes, key, strict=True)] for key in shapes]
     return Structure.of(axes, np.array(indices, np.int64).reshape(len(shapes), rank))
-
-
-def _positions(sectors: Sectors) -> dict[Any, int]:
-    return {label: position for position, (label, _) in enumerate(sectors)}

@@ -14,13 +14,13 @@ from tenferro_jax.sparse._legs import (
     ChargeRule,
     Leg,
     LegParts,
-    Symmetry,
-    as_charge,
-    fused_charges,
+    flows_of,
     fusion_of,
-    with_fusion,
+    leg_of,
+    sectors_of,
 )
 from tenferro_jax.sparse._structure import Key
+from tenferro_jax.sparse._symmetry import Symmetry, as_charges, fused_charges, total_charge
 
 _GROUP = r"U1|Z[0-9]+"
 
@@ -55,7 +55,7 @@ def rule_of(array: Any) -> ChargeRule | None:
         return None
     symmetry = names[0] if len(names) == 1 else tuple(names)
     legs = tuple(_leg(index, symmetry) for index in array.indices)
-    charge = as_charge(symmetry, np.atleast_1d(array.charge))
+    charge = total_charge(symmetry, [array.charge])
     return ChargeRule(symmetry, legs, charge)
 
 
@@ -67,7 +67,8 @@ def _leg(index: Any, symmetry: Symmetry) -> Leg:
     positions = [{charge: i for i, charge in enumerate(part.sectors)} for part in parts]
     keys = [key for charge in leg.sectors for key in index.subinfo.extents[charge]]
     rows = [list(map(dict.__getitem__, positions, key)) for key in keys]
-    return with_fusion(leg, LegParts(parts, Table(np.reshape(rows, (len(rows), len(parts))))))
+    fusion = LegParts(parts, Table(np.reshape(rows, (len(rows), len(parts)))))
+    return leg_of(sectors_of(leg), leg.dual, symmetry, fusion)
 
 
 def _index(symmray: Any, leg: Leg) -> Any:
@@ -77,11 +78,11 @@ def _index(symmray: Any, leg: Leg) -> Any:
 
     parts, rows = fusion.parts, fusion.combinations.values
     sectors = [list(part.sectors.items()) for part in parts]
-    charges = fused_charges(leg.symmetry, parts, rows, leg.dual)
+    charges = as_charges(leg.symmetry, fused_charges(leg.symmetry, flows_of(parts), rows, leg.dual))
     extents: dict[Any, dict[Key, int]] = {charge: {} for charge in leg.sectors}
     for row, charge in zip(rows.tolist(), charges, strict=True):
         key, sizes = zip(*map(list.__getitem__, sectors, row), strict=True)
-        extents[as_charge(leg.symmetry, charge)][key] = prod(sizes)
+        extents[charge][key] = prod(sizes)
     subinfo = SubIndexInfo(tuple(_index(symmray, part) for part in parts), extents)
     return symmray.BlockIndex(leg.sectors, leg.dual, subinfo)
 

@@ -20,8 +20,10 @@ from tenferro_jax._ops.core.primitive import OPS
 from tenferro_jax._ops.elementwise.ldexp import ldexp
 from tenferro_jax._ops.network.paths import path_in_order
 from tenferro_jax._plan.contraction.cublas import Gemm
+from tenferro_jax._plan.grouped.moves import MoveBlocks
 from tenferro_jax._plan.indexing.scatter import Sort
 from tenferro_jax._plan.target import target_for
+from tenferro_jax._plan.vectors import Combine, Dots, MapVector
 from tenferro_jax._runtime import calls
 from tenferro_jax._runtime.compiler import compile_source
 from tests.support import ROOT, slow
@@ -95,6 +97,7 @@ def test_every_public_op_has_a_sample_call():
         "cuda",
         "explain",
         "fuse",
+        "krylov",
         "linalg",
         "sparse",
         "statevector",
@@ -305,15 +308,25 @@ def test_every_template_compiles_without_spills(capability):
         array(4096, 4096, dtype="complex64"),
         array(4096, 4096, dtype="complex128"),
     )
-    target, compiled = target_for(capability), set()
+    target, compiled, (wide, narrow) = target_for(capability), set(), map(np.dtype, "Df")
+    kernels = [
+        MapVector("power", (wide, narrow, wide), 1, 0),
+        *(
+            Dots((wide, narrow, narrow if is_norm else wide), 1, 1, is_norm)
+            for is_norm in (False, True)
+        ),
+        Combine(wide, 1, 1),
+        MoveBlocks(wide, True, 5, 1, 1, 1),
+    ]
     for equation in equations(jax.make_jaxpr(program)(*operands).jaxpr):
         if op := OPS.get(equation.primitive):
             plan = op.plan(target, *(x.aval for x in equation.invars), **equation.params)
-            for kernel in (step.kernel for step in plan.steps):
-                if not isinstance(kernel, Sort | Gemm):
-                    launch = launch_of(kernel)
-                    assert not compile_source(launch.source, target.arch, launch.options).spills
-                    compiled.add(launch.name.removeprefix("tenferro_"))
+            kernels += (
+                step.kernel for step in plan.steps if not isinstance(step.kernel, Sort | Gemm)
+            )
+    for launch in map(launch_of, kernels):
+        assert not compile_source(launch.source, target.arch, launch.options).spills
+        compiled.add(launch.name.removeprefix("tenferro_"))
     # The planner chooses these only where the tensor cores make them pay.
     real_matrices = {"expand_rows", "scale_rows", "split_rows"}
     unused = {90: set(), 80: {"streamed"}}.get(capability, {"streamed", *real_matrices})

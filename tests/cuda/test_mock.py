@@ -29,6 +29,7 @@ def test_the_gpu_tests_of_handlers_and_transfers_pass(tmp_path):
     names += "runtime/test_unfenced_calls.py", "runtime/test_released.py"
     names += (
         "runtime/test_launch_handler.py",
+        "grouped/test_stream.py",
         "cuda/test_extension.py::test_the_guides_snippets_run",
     )
     files = [f"tests/{name}" for name in names]

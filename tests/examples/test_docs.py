@@ -93,7 +93,7 @@ def test_the_example_of_accelerate_makes_one_network():
 def test_the_example_of_networks_fuses_its_gates():
     _, schedule = run_page("docs/networks.md")
     assert "small contractions" in schedule
-    assert schedule.count("complex64[24 axes]") == 3 or "for sm_90" not in schedule
+    assert schedule.count("tiled contraction") == 3 or "for sm_90" not in schedule
 
 
 def test_the_examples_of_scaling_give_their_values():

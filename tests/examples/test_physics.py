@@ -19,6 +19,7 @@ pytestmark = [
         "heisenberg_dmrg --sites 9 --bond 12 --sweeps 3",
         "heisenberg_ipeps",
         "symmetric_dmrg --sites 9",
+        "quench_tdvp --sites 7 --time 0.5",
         "quench_tebd --sites 9 --time 2",
         "ising_ctmrg --beta 0.3 --bond 8",
         "ising_ctmrg --beta 0.6 --bond 8",
@@ -41,6 +42,7 @@ def test_an_example_agrees(capsys, command):
         "ising_ctmrg --bond 8 --steps 2",
         "heisenberg_ipeps --bond 8 --iterations 2",
         "heisenberg_vqe --layers 1",
+        "quench_tdvp --sites 8 --bond 2",
     ],
 )
 def test_an_example_that_has_not_converged_fails(command):
@@ -55,20 +57,17 @@ def test_the_two_exact_energies_of_the_chain_agree(sites):
     assert example.bethe_energy(sites) == pytest.approx(example.diagonalised_energy(sites), 1e-12)
 
 
-def test_central_updates_of_a_random_chain_find_tenpys_energies():
+@pytest.mark.parametrize("lattice", [(12,), (2, 3), (6, 1)], ids=str)
+def test_central_updates_of_a_random_chain_find_tenpys_energies(lattice):
+    from benchmarks.cases.chains import Centre, heisenberg, hubbard
     from benchmarks.peers.tenpy import central_updates
-    from benchmarks.symmetric import Centre
 
-    centre = Centre(12, 16)
-    expected, _ = central_updates(
-        centre.state, centre.updated, 16, lanczos_steps=6, least_residual=1e-7
-    )
-    assert centre.run()[0] == pytest.approx(expected, abs=1e-9)
+    centre = Centre((heisenberg if len(lattice) == 1 else hubbard)(*lattice), 16)
+    assert centre.run()[0] == pytest.approx(central_updates(centre)[0], abs=1e-9)
 
 
 def test_a_truncating_symmetric_dmrg_finds_tenpys_energy():
     from benchmarks.peers.tenpy import heisenberg_dmrg
 
     *_, (energy, _) = import_module("examples.symmetric_dmrg").updates(12, 8, 6)
-    expected = heisenberg_dmrg(12, 8, 6, lanczos_steps=6, least_residual=1e-7)
-    assert energy == pytest.approx(expected, abs=1e-6)
+    assert energy == pytest.approx(heisenberg_dmrg(12, 8, 6), abs=1e-6)

@@ -15,7 +15,7 @@ from tenferro_jax._codegen import launch_of
 from tenferro_jax._ops.grouped.primitive import bind_grouped
 from tenferro_jax._plan.grouped import gemm
 from tenferro_jax._plan.grouped.jobs import Jobs
-from tenferro_jax._plan.grouped.tile_table import TILE
+from tenferro_jax._plan.grouped.tile_table import REGION
 from tenferro_jax._plan.mma import DMMA_16X8X4
 from tenferro_jax._plan.problem import Arithmetic
 from tenferro_jax._plan.target import target_for
@@ -104,8 +104,8 @@ def plan_for(jobs, sizes, dtype, target, transposed=(False, False)):
     return gemm.plan_grouped(problem, target)
 
 
-def tiles_of(plan):
-    return np.frombuffer(plan.constants[0].value, TILE)
+def regions_of(plan):
+    return np.frombuffer(plan.constants[1].value, REGION)
 
 
 @pytest.mark.sanitize
@@ -115,7 +115,7 @@ def test_long_sums_are_split_and_repeat_bit_for_bit(rng, transposed):
     jobs += [jobs[0]._replace(k=k, lhs_offset=k) for k in (1, 700, 17)]
     lhs, rhs = random(rng, sizes[0]), random(rng, sizes[1])
     plan = plan_for(jobs, sizes, "float64", current_target(), transposed)
-    assert tiles_of(plan)["split_k"].max() > 2
+    assert regions_of(plan)["split_k"].max() > 2
 
     def fn(lhs, rhs):
         table = np.transpose(jobs)
@@ -139,16 +139,15 @@ def test_every_tile_shape_of_either_atom(rng, dtype, capability):
     jobs, sizes = packed([(259, 261, 41)])
     lhs, rhs = random(rng, sizes[0], dtype), random(rng, sizes[1], dtype)
     plan = plan_for(jobs, sizes, dtype, target)
-    (step,), whole = plan.steps, tiles_of(plan)[:1]
+    (step,), (owners, regions, terms) = plan.steps, plan.constants
     for number, shape in enumerate(step.kernel.family.shapes):
-        tile = whole.copy()
-        tile["shape"], tile["rows"], tile["columns"] = number, shape.m - 1, shape.n - 1
-        tile["out"] -= tile["row"] * 261 + tile["column"]
-        tile["row"] = tile["column"] = 0
+        region = regions_of(plan)[:1].copy()
+        region[["shape", "tile_rows", "tile_columns"]] = number, shape.m, shape.n
+        region[["top", "left", "height", "width"]] = 0, 0, shape.m - 1, shape.n - 1
         one_tile = replace(
             plan,
             steps=(replace(step, kernel=replace(step.kernel, tiles=1)),),
-            constants=(plan.constants[0]._replace(value=tile.tobytes()), plan.constants[1]),
+            constants=(owners, regions._replace(value=region.tobytes()), terms),
         )
         actual = execute(one_tile, {"operand0": lhs, "operand1": rhs})
         corner = np.s_[: shape.m - 1, : shape.n - 1]
@@ -163,10 +162,14 @@ def test_tiles_cover_each_element_once(seed):
     jobs, sizes = packed((2 ** rng.uniform(-1, 10, (rng.integers(1, 60), 3))).astype(int))
     sizes[2] += int(rng.integers(20000))
     plan = plan_for(jobs, sizes, ["float64", "complex64"][seed % 2], target_for(90))
-    tiles, writes = tiles_of(plan), np.zeros(sizes[2], int)
-    for tile in tiles[tiles["split"] == 0]:
-        rows = int(tile["out"]) % 2**48 + np.arange(tile["rows"]) * int(tile["out_pitch"])
-        writes[rows[:, None] + np.arange(tile["columns"])] += 1
+    regions, writes = regions_of(plan), np.zeros(sizes[2], int)
+    for x in regions[regions["split"] == 0]:
+        rows = int(x["out"]) % 2**48 + (x["top"] + np.arange(x["height"])) * int(x["out_pitch"])
+        writes[rows[:, None] + x["left"] + np.arange(x["width"])] += 1
+    tiles = -(-regions["height"].astype(int) // regions["tile_rows"])
+    tiles *= -(-regions["width"].astype(int) // regions["tile_columns"])
+    owners = np.frombuffer(plan.constants[0].value, "uint32")[: plan.steps[0].kernel.tiles]
+    assert np.array_equal(owners, np.arange(len(tiles)).repeat(tiles))
     assert (writes == 1).all()
 
 
@@ -442,7 +445,6 @@ def test_the_tables_hold_no_stray_bytes():
     jobs, sizes = packed([(5, 37, 1500), (70, 70, 9)])
 
     def tables(litter):
-        gemm.plan_grouped.cache_clear()
         for size in range(8, 1024, 8):  # NumPy reuses small blocks as they were left
             [np.full(size, litter, np.uint8) for _ in range(8)]
         return plan_for(jobs, sizes, "float64", current_target()).constants

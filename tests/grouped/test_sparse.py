@@ -18,8 +18,11 @@ from examples import heisenberg_lanczos
 from tenferro_jax._ops.core.jaxprs import equations
 from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.grouped import moves
-from tenferro_jax.sparse import BlockTensor, _buffers, _packing, _tensor
-from tests.support.backends import lowered_for_cuda, on_kernels, portably
+from tenferro_jax.sparse import BlockTensor
+from tenferro_jax.sparse._buffers import conversion
+from tenferro_jax.sparse._plan import pairs
+from tenferro_jax.sparse._run import traced, values
+from tests.support.backends import eagerly_on_kernels, lowered_for_cuda, on_kernels, portably
 from tests.support.programs import WIDE, operations, through_80_unit_axes
 from tests.support.reference import assert_close, random
 
@@ -50,29 +53,25 @@ def drawn(rng, axes, dtype="float64", present=None):
 def network(rng, spec, dtypes=("float64",) * 4, **options):
     terms = spec.split("->")[0].split(",")
     sectors = drawn_sectors(rng, "".join(terms), **options)
-    pairs = [drawn(rng, [sectors[x] for x in t], d) for t, d in zip(terms, dtypes, strict=False)]
-    return zip(*pairs, strict=True)
+    each = [drawn(rng, [sectors[x] for x in t], d) for t, d in zip(terms, dtypes, strict=False)]
+    return zip(*each, strict=True)
 
 
 def dense_einsum(spec, *tensors):
     return sparse.einsum(spec, *tensors).todense()
 
 
-@pytest.fixture(params=["cheapest", "unfused", "fused", "packed"])
+@pytest.fixture(params=["unfused", "fused", "coupled"])
 def strategy(request):
     """Takes each of the planner's options in turn, whatever its cost."""
-    match, pack, wanted = _packing.match_blocks, _packing._packed, request.param
-
-    def matched(*blocks):
-        return match(*blocks[:-1], blocks[-1] if wanted == "cheapest" else wanted != "unfused")
-
-    def packed(*blocks, may_close_gaps):
-        options = list(pack(*blocks, may_close_gaps or wanted == "packed"))
-        return {"cheapest": options, "packed": options[-1:]}.get(wanted, options[:1])
-
+    patches = {"_may_be_beaten": lambda *_: False}
+    if request.param != "unfused":
+        patches = {"MOST_UNFUSED_PAIRS": -1}
+    if request.param == "fused":
+        patches["match_coupled"] = lambda *_: None
     planned.clear()
-    with mock.patch.multiple(_packing, match_blocks=matched, _packed=packed):
-        yield
+    with mock.patch.multiple(pairs, **patches):
+        yield request.param
     planned.clear()
 
 
@@ -95,9 +94,15 @@ SPECS = [
 
 
 @pytest.mark.parametrize("spec", SPECS)
-def test_einsum_on_kernels(rng, spec, strategy):
-    tensors, dense = network(rng, spec)
-    assert_close(on_kernels(partial(dense_einsum, spec), *tensors), np.einsum(spec, *dense))
+def test_einsum_by_each_runner(rng, spec, strategy):
+    for sizes in (0, 1, 1, 2, 3, 5), (1, 1, 1, 2):
+        tensors, dense = network(rng, spec, sizes=sizes)
+        expected = np.einsum(spec, *dense)
+        if strategy != "coupled":  # which only eager calls take
+            assert_close(on_kernels(partial(dense_einsum, spec), *tensors), expected)
+        assert_close(np.asarray(dense_einsum(spec, *tensors)), expected)
+        with eagerly_on_kernels():
+            assert_close(np.asarray(dense_einsum(spec, *tensors)), expected)
 
 
 @pytest.mark.parametrize("spec", [*SPECS[2:7], "ii->", "iji->ij", "ijk->kj", "...i,ij->...j"])
@@ -174,9 +179,9 @@ def test_equal_structures_are_planned_once(rng):
     twin = pickle.loads(pickle.dumps(x))
     assert twin.structure == x.structure and hash(twin.structure) == hash(x.structure)
     jax.eval_shape(partial(sparse.einsum, "abc,dbc->ad"), x, x)
-    misses = _packing.plan_pairwise.cache_info().misses
+    misses = planned.usage().misses
     jax.eval_shape(partial(sparse.einsum, "abc,dbc->ad"), twin, twin)
-    assert _packing.plan_pairwise.cache_info().misses == misses
+    assert planned.usage().misses == misses
 
 
 def test_derivatives_and_vmap(rng):
@@ -220,8 +225,8 @@ def test_blocks_in_host_memory_are_joined_there():
     device = jax.devices("cpu")[1]
     blocks = {(0,): jax.device_put(np.ones(2, "float32"), device), (1,): np.arange(3)}
     with (
-        mock.patch.object(_tensor, "move_blocks", None),
-        mock.patch.object(_buffers, "move_blocks", None),
+        mock.patch.object(traced, "move_blocks", None),
+        mock.patch.object(values, "move_blocks", None),
     ):
         data = BlockTensor.from_blocks(blocks).data
     assert data.devices() == {device}
@@ -264,7 +269,8 @@ def test_blocks_and_back(run, rng, longest_list):
     assert_close(jax.tree.map(np.asarray, BlockTensor.from_blocks(blocks).blocks()), blocks, 0)
     with (
         mock.patch.object(moves, "LIST_LENGTHS", (longest_list,)),
-        mock.patch.object(_buffers, "is_in_host_memory", return_value=False),
+        mock.patch.object(conversion, "is_in_host_memory", return_value=False),
+        mock.patch.object(values, "is_in_host_memory", return_value=False),
     ):
         actual = run(fn, blocks)
     assert_close(actual, (blocks, np.concatenate(list(blocks.values()), axis=None)), 0)

@@ -228,6 +228,7 @@ def test_a_tensor_with_no_blocks_splits(method):
     assert left.shape == (2, 0) and right.shape == (0, 2, 2) and rank == 0
 
 
+@pytest.mark.slow
 def test_a_truncations_gradient_is_the_dense_one(rng):
     x = drawn(rng, "Z2", (0, 1, 1))
     bond, weights = sparse.split("abc->ak,kbc", x, max_rank=2).right.legs[0], random(rng, x.shape)

@@ -65,6 +65,7 @@ def test_a_group_takes_few_launches_and_leaves_its_giant_to_the_library():
     assert len(found) == 9 and found[0] == "layered Gram eigh" and "(199 matrices)" in found[1]
 
 
+@pytest.mark.slow
 def test_more_blocks_than_one_list_of_buffers_holds():
     assert len(strategies(tj.linalg.grouped_qr, [matrices(9, 9), matrices(9, 33)] * 1100)) == 2 * (
         1 + 5

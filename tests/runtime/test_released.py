@@ -3,6 +3,7 @@
 The pickles are checked through public names only, so that the private ones are free to change.
 """
 
+import io
 import json
 import pickle
 import re
@@ -171,6 +172,25 @@ def test_a_pickle_holds_what_its_release_said_and_pickles_again(file):
         thing, description = pickle.load(stream), pickle.load(stream)
     assert tensors.describe(thing) == description
     assert tensors.describe(pickle.loads(pickle.dumps(thing))) == description
+
+
+@pytest.mark.parametrize("name", [*tensors.BARE, *tensors.WITH_LEGS])
+def test_a_new_pickle_names_only_public_classes_and_holds_no_cache(name):
+    class Strict(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert module.startswith("numpy") or (module, name[0] != "_") == (sparse.__name__, True)
+            return super().find_class(module, name)
+
+    x = tensors.RECIPES[name]()
+    size = len(pickle.dumps(x))
+    sparse.vdot(x.conj().conj(), x), x.blocks(), x[x.structure.keys[0]], x.data
+    assert len(stored := pickle.dumps(x)) == size
+    assert tensors.describe(Strict(io.BytesIO(stored)).load()) == tensors.describe(x)
+
+
+def test_a_pickle_of_a_later_format_is_refused():
+    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+        sparse.Leg({0: 1}).__setstate__({"version": 2})
 
 
 @pickles_of(*tensors.BARE, *tensors.WITH_LEGS)

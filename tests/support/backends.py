@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fuzz.lowered import missing_fences
-from tenferro_jax._ops.core import padded
 from tenferro_jax._ops.core.primitive import OPS
 from tenferro_jax._runtime.calls import call_step, run_plan
 from tenferro_jax._runtime.device import current_target, local_capability
-from tenferro_jax.sparse import _buffers
+from tenferro_jax.cuda._direct.stream import DirectStream, direct_stream
+from tenferro_jax.sparse import _run
+from tenferro_jax.sparse._run.session import SessionRunner
 from tests.support import shim
+from tests.support.shim.link import ShimLink
 
 
 def has_gpu():
@@ -49,7 +51,7 @@ def on_kernels(fn, *args):
 
     with ExitStack() as stack:
         stack.enter_context(jax.disable_jit())
-        stack.enter_context(mock.patch.object(_buffers, "_default_platform", lambda: None))
+        stack.enter_context(mock.patch.object(_run, "eager_runner", lambda: None))
         for primitive, op in OPS.items():
             stack.enter_context(mock.patch.object(primitive, "impl", partial(on_shim, op)))
         return _fetched(fn(*jax.tree.map(jnp.asarray, args)))
@@ -57,21 +59,19 @@ def on_kernels(fn, *args):
 
 @contextmanager
 def eagerly_on_kernels():
-    """Concrete block tensors are padded, as they are on a GPU."""
+    """Concrete block tensors take the session's runner, as they do on a GPU."""
     with ExitStack() as stack:
-        if not has_gpu():
-            stack.enter_context(mock.patch.object(_buffers, "_default_platform", lambda: "gpu"))
-            stack.enter_context(mock.patch.object(padded, "executable_of", _shim_executable))
+        if jax.default_backend() == "cpu":
+            stack.enter_context(mock.patch.object(_run, "eager_runner", _session_runner))
         yield
 
 
 @cache
-def _shim_executable(op, plan, target):
-    def run(tables, *operands):
-        arrays = _fetched((tables, operands))
-        return jax.device_put(padded.run_padded_plan(plan, *arrays, shim.run_step))
-
-    return run
+def _session_runner():
+    """On the mock driver if it is loaded, and else on the shim."""
+    return SessionRunner(
+        direct_stream() if has_gpu() else DirectStream(ShimLink(), current_target())
+    )
 
 
 def execute(plan, operands):

@@ -16,14 +16,35 @@ struct GroupedTerm {
   u32 k, unused;
 };
 
-struct GroupedTile {
-  u64 out;  // The address of the tile's first element.
+// A part of a result that tiles of one shape cover, row by row. Split-K has one for each split.
+struct GroupedRegion {
+  u64 out;  // The address of the result's first element.
   u32 out_pitch;
-  u32 row, column;  // In the result.
+  u32 top, left, height, width;
+  u32 first_tile;
   u32 first_term, terms;
   u32 scratch, counter;  // For the partial results of split-K.
-  u16 rows, columns;
-  u16 shape, split, split_k, unused;
+  u16 tile_rows, tile_columns;
+  u16 split, split_k;
+  u32 shape, unused;
+};
+
+// This block's tile.
+struct GroupedTile {
+  u32 place;        // In its region.
+  u32 row, column;  // In the result.
+  u32 rows, columns;
+
+  TF_INLINE explicit GroupedTile(const GroupedRegion& region)
+      : place(blockIdx.x - region.first_tile) {
+    const u32 across = (region.width + region.tile_columns - 1) / region.tile_columns;
+    const u32 down = place / across * region.tile_rows,
+              right = place % across * region.tile_columns;
+    row = region.top + down;
+    column = region.left + right;
+    rows = min(u32{region.tile_rows}, region.height - down);
+    columns = min(u32{region.tile_columns}, region.width - right);
+  }
 };
 
 // Copies one K-tile after another of a matrix whose rows are `pitch` apart.
@@ -74,9 +95,9 @@ class TermKTiles {
   using Rhs = typename P::Rhs;
 
  public:
-  TF_INLINE TermKTiles(const GroupedTile& tile, const GroupedTerm* terms,
+  TF_INLINE TermKTiles(const GroupedTile& tile, const GroupedTerm* terms, u32 count,
                        const typename P::Buffers& buffers)
-      : tile_(tile), terms_(terms), buffers_(buffers) {
+      : tile_(tile), next_(terms), buffers_(buffers), terms_left_(count) {
     start_term();
   }
 
@@ -93,19 +114,20 @@ class TermKTiles {
 
  private:
   TF_INLINE void start_term() {
-    if (started_ == tile_.terms) return;
-    const GroupedTerm term = terms_[tile_.first_term + started_++];
+    if (terms_left_ == 0) return;
+    --terms_left_;
+    const GroupedTerm term = *next_++;
     lhs_.start(buffers_.template at<const Lhs>(term.lhs), term.lhs_pitch, tile_.row);
     rhs_.start(buffers_.template at<const Rhs>(term.rhs), term.rhs_pitch, tile_.column);
     k_left_ = term.k;
   }
 
   const GroupedTile& tile_;
-  const GroupedTerm* terms_;
+  const GroupedTerm* next_;
   const typename P::Buffers& buffers_;
   MatrixKTiles<P::kThreads, typename S::Lhs, Lhs> lhs_;
   MatrixKTiles<P::kThreads, typename S::Rhs, Rhs> rhs_;
-  u32 started_ = 0;
+  u32 terms_left_;
   i32 k_left_ = 0;  // What is left of the current term.
 };
 
@@ -125,20 +147,24 @@ TF_INLINE void for_each_element(const GroupedTile& tile, Visit visit) {
 // For split-K. Returns false in every block but the last to finish, which adds up the partial
 // results in a fixed order, into `product`.
 template <u32 Threads, class T>
-TF_INLINE bool join_partials(const GroupedTile& tile, T* product, u32 pitch, T* partials,
-                             u32* arrivals) {
-  const u32 size = tile.rows * tile.columns;
+TF_INLINE bool join_partials(const GroupedRegion& region, const GroupedTile& tile, T* product,
+                             u32 pitch, T* partials, u32* arrivals) {
+  const u32 size = tile.rows * tile.columns, split_k = region.split_k;
+  const u32 room =
+      min(u32{region.tile_rows}, region.height) * min(u32{region.tile_columns}, region.width);
+  partials += region.scratch + tile.place * split_k * room;
+  T* const own = partials + region.split * size;
   for_each_element<Threads>(tile, [&](u32 row, u32 column) {
-    partials[tile.split * size + row * tile.columns + column] = product[row * pitch + column];
+    own[row * tile.columns + column] = product[row * pitch + column];
   });
   __threadfence();
-  if (!arrives_last(arrivals, tile.split_k)) return false;
+  if (!arrives_last(arrivals + region.counter + tile.place, split_k)) return false;
 
   constexpr u32 kInFlight = 8;
   for (u32 first = threadIdx.x; first < size; first += kInFlight * Threads) {
     T sums[kInFlight] = {};
 #pragma unroll 2
-    for (u32 split = 0; split < tile.split_k; ++split) {
+    for (u32 split = 0; split < split_k; ++split) {
 #pragma unroll
       for (u32 i = 0; i < kInFlight; ++i) {
         accumulate(sums[i], partials[split * size + min(first + i * Threads, size - 1)]);
@@ -159,39 +185,43 @@ template <class... Shapes>
 struct TileShapes {
   // Multiplies in the tile's own shape, and returns the product's pitch.
   template <class P>
-  static TF_INLINE u32 multiply(const GroupedTile& tile, const GroupedTerm* terms,
-                                const typename P::Buffers& buffers) {
+  static TF_INLINE u32 multiply(const GroupedRegion& region, const GroupedTile& tile,
+                                const GroupedTerm* terms, const typename P::Buffers& buffers) {
     u32 shape = 0, pitch = 0;
-    ((shape++ == tile.shape &&
-      (multiply_tile<P, Shapes>(TermKTiles<P, Shapes>(tile, terms, buffers)),
+    terms += region.first_term;
+    ((shape++ == region.shape &&
+      (multiply_tile<P, Shapes>(TermKTiles<P, Shapes>(tile, terms, region.terms, buffers)),
        pitch = Shapes::kOutPitch)) ||
      ...);
     return pitch;
   }
 };
 
-// The list of buffers ends in the scratch and the counters of split-K.
+// `owners` holds each block's region. The list of buffers ends in the scratch and the counters of
+// split-K.
 template <class P>
-TF_INLINE void grouped(const GroupedTile* tiles, const GroupedTerm* terms,
+TF_INLINE void grouped(const u32* owners, const GroupedRegion* regions, const GroupedTerm* terms,
                        const typename P::Out* alpha, const typename P::Out* beta,
                        const typename P::Buffers& buffers) {
   using Out = typename P::Out;
-  const GroupedTile tile = tiles[blockIdx.x];
+  const GroupedRegion region = regions[owners[blockIdx.x]];
+  const GroupedTile tile(region);
   Out* const product = reinterpret_cast<Out*>(shared_memory());
   u32 pitch = 0;
-  if (tile.terms > 0) pitch = P::Shapes::template multiply<P>(tile, terms, buffers);
-  if (tile.split_k > 1) {
-    Out* const partials = static_cast<Out*>(buffers.buffers[P::kBuffers - 2]) + tile.scratch;
-    u32* const arrivals = static_cast<u32*>(buffers.buffers[P::kBuffers - 1]) + tile.counter;
-    if (!join_partials<P::kThreads>(tile, product, pitch, partials, arrivals)) return;
+  if (region.terms > 0) pitch = P::Shapes::template multiply<P>(region, tile, terms, buffers);
+  if (region.split_k > 1) {
+    Out* const partials = static_cast<Out*>(buffers.buffers[P::kBuffers - 2]);
+    u32* const arrivals = static_cast<u32*>(buffers.buffers[P::kBuffers - 1]);
+    if (!join_partials<P::kThreads>(region, tile, product, pitch, partials, arrivals)) return;
   }
 
   const Epilogue<P> epilogue(alpha, beta);
-  Out* const out = buffers.template at<Out>(tile.out);
+  Out* const out =
+      buffers.template at<Out>(region.out) + u64{tile.row} * region.out_pitch + tile.column;
   const auto out_at = [&](u32 row, u32 column) -> Out& {
-    return out[u64{row} * tile.out_pitch + column];
+    return out[u64{row} * region.out_pitch + column];
   };
-  if (tile.terms > 0) {
+  if (region.terms > 0) {
     for_each_element<P::kThreads>(tile, [&](u32 row, u32 column) {
       epilogue.store(out_at(row, column), product[row * pitch + column]);
     });

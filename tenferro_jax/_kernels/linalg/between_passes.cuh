@@ -13,7 +13,6 @@ template <class P>
 TF_INLINE void sort_columns(const Matrix* matrices, const Task* panels,
                             typename P::Wide* workspace) {
   using T = typename P::Wide;
-  if (!has_panel(matrices)) return;
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
   const Columns<T> rotated = job[job.matrix->triangle];
   const Columns<T> y = job[job.matrix->reflectors[1]], v = job[job.matrix->vectors[0]];
@@ -35,7 +34,6 @@ template <class P>
 TF_INLINE void shift_columns(const Matrix* matrices, const Task* panels,
                              typename P::Wide* workspace) {
   using T = typename P::Wide;
-  if (!has_panel(matrices)) return;
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
   const Columns<T> y = job[job.matrix->reflectors[1]].panel(job.index);
   const Columns<T> left = job[job.matrix->vectors[0]].panel(job.index);

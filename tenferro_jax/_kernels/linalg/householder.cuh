@@ -141,7 +141,6 @@ TF_INLINE void householder_qr(const Matrix* matrices, const Task* panels,
                               typename P::Wide* workspace, u32* counters, u32 staged_rows,
                               u32 pass) {
   using T = typename P::Wide;
-  if (!has_panel(matrices)) return;
   auto& scratch = HouseholderScratch<T>::template get<P>();
   if (threadIdx.x == 0) scratch.ticket = atomicAdd(counters, 1u);
   __syncthreads();
@@ -186,7 +185,6 @@ template <class P>
 TF_INLINE void apply_q(const Matrix* matrices, const Task* panels, typename P::Wide* workspace,
                        u32 staged_rows) {
   using T = typename P::Wide;
-  if (!has_panel(matrices)) return;
   auto& scratch = HouseholderScratch<T>::template get<P>();
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
   const u32 pass = blockIdx.y, top = job.index * kPanel;

@@ -84,8 +84,6 @@ TF_INLINE void block_jacobi(const Matrix* matrices, const Task* pairs, typename 
   };
   static_assert(sizeof(Shared) <= P::kScratchBytes);
   auto& [scratch, visit] = *reinterpret_cast<Shared*>(shared_memory());
-  // Two blocks for each pair are enough: one rotates, and one already waits for the next step.
-  if (blockIdx.x / 2 >= matrices->totals.pairs) return;
 
   for (;;) {
     if (threadIdx.x == 0) visit = next_visit(matrices, pairs, workspace, group);

@@ -35,7 +35,6 @@ TF_INLINE T source_entry(const Job<T>& job, const typename P::Buffers& buffers, 
 template <class P>
 TF_INLINE void measure_matrices(const Matrix* matrices, const Task* panels,
                                 const typename P::Buffers& buffers) {
-  if (!has_panel(matrices)) return;
   const auto job = Job<typename P::Wide>::numbered(blockIdx.x, matrices, panels, nullptr);
   u32 exponent = 0;
   for_each_entry(job.matrix->rows, [&](u32 row, u32 j) {
@@ -67,7 +66,6 @@ template <class P>
 TF_INLINE void load_matrices(const Matrix* matrices, const Task* panels, const u32* exponents,
                              const typename P::Buffers& buffers) {
   using T = typename P::Wide;
-  if (!has_panel(matrices)) return;
   T* workspace = static_cast<T*>(buffers.buffers[P::kBuffers - 1]);
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
   const Scaling scaling{exponents[job.matrix_number()]};

@@ -133,7 +133,6 @@ TF_INLINE void store_factors(const Matrix* matrices, const Task* panels,
                              typename P::Wide* workspace, const typename P::Buffers& buffers) {
   using T = typename P::Wide;
   static_assert(kPanel * sizeof(StoredColumn<T>) <= P::kScratchBytes);
-  if (!has_panel(matrices)) return;
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
   const Results<P> results{job, buffers};
   if (results.top >= results.side) return;

@@ -18,9 +18,9 @@ struct Region {
   u32 pitch, rows;
 };
 
-// Of a whole launch, with the batch. They are in the table, so that one launch serves many groups.
+// Of a whole launch, with the batch.
 struct Totals {
-  u32 matrices, panels, pairs;
+  u32 matrices, pairs;
 };
 
 // An SVD has two passes: the QR of the matrix, and the QR of the triangle once Jacobi rotations
@@ -30,7 +30,7 @@ struct Matrix {
   u64 source, results[3];  // Addresses in the list of buffers.
   u32 batch;
   u32 rows, columns;  // Without the padding. The SVD of a wide matrix is that of its adjoint.
-  u32 is_adjoint, panels;
+  u32 is_adjoint, panels, unused;
   Totals totals;
   Region reflectors[2];  // What a pass factors in place. Each panel's T lies under its last row.
   Region vectors[2];     // What a pass's Q is applied to.
@@ -86,9 +86,6 @@ struct Job {
   // Among all the matrices of the launch.
   TF_INLINE u32 matrix_number() const { return position * matrix->batch + copy; }
 };
-
-// A grid may have more blocks than there are panels.
-TF_INLINE bool has_panel(const Matrix* matrices) { return blockIdx.x < matrices->totals.panels; }
 
 TF_INLINE u32 half_warp() { return threadIdx.x / kPanel; }
 TF_INLINE u32 half_warp_lane() { return threadIdx.x % kPanel; }

@@ -175,7 +175,7 @@ def _integers(op: str, position: int, job: Any) -> GemmJob:
 
 def _check_places(op: str, jobs: Jobs, ends: np.ndarray, sizes: dict[str, int]) -> None:
     def described(i: int) -> str:
-        return f"job {i}, {GemmJob(*jobs.values[i, :6].tolist())},"
+        return f"job {i}, {GemmJob(*jobs.values[:6, i].tolist())},"
 
     if len(wrong := np.argwhere(list(sizes.values()) < ends.T)):
         i, tensor = wrong[0]

@@ -159,30 +159,34 @@ def moved_blocks(problem: BlockCopy, sources: Sequence[jax.Array]) -> list[jax.A
     moves, sizes, dtype = problem
     source, axes, counts = _joined(sources), moves.merged_axes(), moves.counts
     offsets = [moves.offsets[t] + starts_of(sizes[t])[moves.buffers[t]] for t in (SOURCE, RESULT)]
-    total = sum(sizes[RESULT])
-    is_flat = axes.shape[1] == 1 and (axes[counts > 1, 0, 1:] == 1).all()
-    if is_flat and source.size == counts.sum() == total and np.array_equal(*offsets):
+    total, coefficients = sum(sizes[RESULT]), moves.coefficients
+    keeps_order = ((axes[:, 1] == axes[:, 2]) | (axes[:, 0] == 1)).all() and coefficients is None
+    if keeps_order and source.size == counts.sum() == total and np.array_equal(*offsets):
         return _split(source, sizes[RESULT])
     result = jnp.zeros(total, dtype)
     if len(moves):
-        index_type = _index_type(sizes)
-        tables: Any = [
-            x.astype(index_type) for x in (starts_of(counts), np.transpose(offsets), axes)
-        ]
+        tables = starts_of(counts), np.transpose(offsets), np.moveaxis(axes, -1, 0)
         # Without the barrier XLA would work out every index while compiling.
-        places = _element_places(int(counts.sum()), *lax.optimization_barrier(tables))
-        result = result.at[places[:, RESULT]].set(source[places[:, SOURCE]], unique_indices=True)
+        held = lax.optimization_barrier([x.astype(_index_type(sizes)) for x in tables])
+        move, places = _element_places(int(counts.sum()), *held)
+        values, destinations = source[places[:, SOURCE]], result.at[places[:, RESULT]]
+        if coefficients is None:
+            result = destinations.set(values, unique_indices=True)
+        else:
+            result = destinations.add(
+                portable.scale(jnp.asarray(coefficients, dtype)[move], values)
+            )
     return _split(result, sizes[RESULT])
 
 
 def _element_places(
     count: int, starts: jax.Array, offsets: jax.Array, axes: jax.Array
-) -> jax.Array:
-    """For each element that moves, its offsets in the source and in the result."""
+) -> tuple[jax.Array, jax.Array]:
+    """For each element that moves: its move, and its offsets in the source and in the result."""
     move = jnp.zeros(count, starts.dtype).at[starts[1:]].set(1).cumsum(dtype=starts.dtype)
     index, places = jnp.arange(count, dtype=starts.dtype) - starts[move], offsets[move]
     for axis in range(axes.shape[1]):
         extent = axes[move, axis, 0]
         places += lax.rem(index, extent)[:, None] * axes[move, axis, 1:]
         index = lax.div(index, extent)
-    return places
+    return move, places

@@ -28,6 +28,7 @@ from tenferro_jax._ops.core.primitive import (
 )
 from tenferro_jax._ops.elementwise.primitive import batch_at_front
 from tenferro_jax._ops.grouped.portable import grouped_products, scaled_sums
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.grouped.gemm import GroupedGemm, plan_grouped
 from tenferro_jax._plan.grouped.jobs import Jobs
 from tenferro_jax._plan.problem import LHS, OUT, RHS, Arithmetic
@@ -88,8 +89,11 @@ def result_types(*operands: Any, shapes: Shapes, dtype: np.dtype, **_: Any) -> l
     return [result_like(like, shape, dtype) for shape in shapes]
 
 
+_plan_once = planned(plan_grouped)
+
+
 def _plan(target: Target, *operands: Any, **params: Any) -> Plan:
-    return plan_grouped(_problem(operands, **params), target)
+    return _plan_once(_problem(operands, **params), target)
 
 
 def _portable(*operands: jax.Array, **params: Any) -> list[jax.Array]:

@@ -1,7 +1,6 @@
 """The indexing ops whose indices are traced. No index, however wild, reaches outside an array."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import jax
@@ -26,6 +25,7 @@ from tenferro_jax._ops.core.arguments import (
 )
 from tenferro_jax._ops.core.eager import jit_eager_calls
 from tenferro_jax._ops.indexing.gather_scatter import SCATTERS, bind_gather, bind_scatter
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.indexing.gather import Addressing
 from tenferro_jax._scalar import table
 
@@ -181,7 +181,7 @@ def _numbers(op: str, numbers: Any, kind: Any) -> Any:
     return kind(*(integers(op, "dimension_numbers", field) for field in fields))
 
 
-@lru_cache(maxsize=1024)
+@planned.latest(1024)
 def _checked_by_lax(
     op: str, twin: Callable[..., Any], shapes: tuple[tuple[int, ...], ...], *static: Any
 ) -> tuple[int, ...]:

@@ -14,22 +14,12 @@ from jax.typing import ArrayLike
 
 from tenferro_jax._ops.core.arguments import flag, numeric, whole_number
 from tenferro_jax._ops.core.primitive import whole
-from tenferro_jax._ops.linalg.conventions import (
-    adjoint,
-    hermitian_part,
-    leading_of,
-    nonzero,
-    norm_in_steps,
-    scale_of,
-    standard_promotion,
-)
-from tenferro_jax._ops.linalg.derivatives.primitives import differentiable_truncation
-from tenferro_jax._ops.linalg.derivatives.spectrum import Rule
-from tenferro_jax._ops.linalg.functions import parse_broadening, qr
+from tenferro_jax._ops.linalg.conventions import standard_promotion
+from tenferro_jax._ops.linalg.factoring import factor
+from tenferro_jax._ops.linalg.functions import parse_broadening
 from tenferro_jax._ops.linalg.matricization import Matricization, parse_split
-from tenferro_jax._ops.linalg.powers import NO_POWERS, Power, Powers, powers_of
-from tenferro_jax._ops.linalg.primitive import decompose, leading
-from tenferro_jax._ops.linalg.truncation import CUTOFF_MODES, Tolerances, truncate
+from tenferro_jax._ops.linalg.powers import NO_POWERS, Powers, powers_of
+from tenferro_jax._ops.linalg.truncation import CUTOFF_MODES, Options, Tolerances
 from tenferro_jax._runtime.nested_slices import INLINE
 
 _METHODS = "svd", "eigh", "qr", "lq"
@@ -44,20 +34,6 @@ class Split(NamedTuple):
     right: jax.Array
     rank: jax.Array  # how many values were kept; beyond it `s` and both factors are zero
     discarded: jax.Array  # the dropped share of the sum of `s**2`
-
-
-class Options(NamedTuple):
-    method: Any
-    bond: int
-    may_truncate: bool
-    cutoff_mode: str
-    powers: Powers
-    normalize: bool
-    broadening: float | None
-
-    @property
-    def rule(self) -> Rule:
-        return Rule(self.method, self.powers, self.may_truncate, self.broadening)
 
 
 def split(
@@ -238,55 +214,7 @@ def _split(
     tolerances: Tolerances,
     guess: jax.Array | None,
 ) -> Split:
-    a = layout.matrices(x)
-    if options.method in ("qr", "lq"):
-        result = _triangular_split(options, a)
-    elif a.size:
-        result = _spectral_split(
-            options, a, tolerances, guess if guess is None else layout.left_matrices(guess)
-        )
-    else:
-        u, s, vh = decompose("svd", [a])[0]
-        result = _untruncated(
-            u[..., : options.bond], s[..., : options.bond], vh[..., : options.bond, :]
-        )
-    left, right = layout.tensors(result.left, result.right)
-    return result._replace(left=left, right=right)
-
-
-def _untruncated(left: jax.Array, s: jax.Array | None, right: jax.Array) -> Split:
-    *batch, _, bond = left.shape
-    is_nan = jnp.isnan(left[..., :1, :1]).any((-2, -1))
-    discarded = jnp.where(is_nan, jnp.nan, 0).astype(left.real.dtype)
-    return Split(left, s, right, jnp.full(batch, bond, jnp.int32), discarded)
-
-
-def _triangular_split(options: Options, a: jax.Array) -> Split:
-    is_qr = options.method == "qr"
-    q, r = qr(a if is_qr else adjoint(a))
-    if options.normalize:
-        for divisor in norm_in_steps(r, (-2, -1)):
-            r = r / divisor
-    return _untruncated(q, None, r) if is_qr else _untruncated(adjoint(r), None, adjoint(q))
-
-
-def _spectral_split(
-    options: Options, a: jax.Array, tolerances: Tolerances, guess: jax.Array | None
-) -> Split:
-    a = hermitian_part(a) if options.method == "eigh" else a
-    keep = options.bond if options.broadening is None else min(a.shape[-2:])
-    found = leading(options.method, a, keep, guess)
-    bond, rank = options.bond, _untruncated(*found[:3]).rank
-    if options.may_truncate:
-        _, s, _, following, rest = found if keep == bond else leading_of("svd", found[:3], bond)
-        rank = truncate(jnp.abs(s), following, rest, options.cutoff_mode, tolerances)
-    left, s, right, length, discarded = differentiable_truncation(
-        options.rule, a, found, bond, rank
-    )
-    if options.normalize:
-        left_power, right_power = (x.exponent for x in options.powers)
-        for divisor in scale_of(s, -1), nonzero(length[..., None]):
-            left = left * Power(-left_power)(divisor[..., None])
-            right = right * Power(-right_power)(divisor[..., None])
-            s = s / divisor
-    return Split(left, s, right, rank, discarded)
+    start = guess if guess is None else layout.left_matrices(guess)
+    found = factor([layout.matrices(x)], [options.bond], options, tolerances, start)
+    left, right = layout.tensors(found.lefts[0], found.rights[0])
+    return Split(left, found.values and found.values[0], right, found.rank, found.discarded)

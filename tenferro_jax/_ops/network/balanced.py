@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain, compress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,15 +38,25 @@ def contract_balanced(builder: Builder, arrays: Sequence[jax.Array]) -> jax.Arra
     return bind(_balanced_p, *arrays, program=_MappedNetwork(builder))
 
 
-def _contracted(*arrays: jax.Array, program: _MappedNetwork, is_balanced: bool = True) -> jax.Array:
+def _contracted(
+    *arrays: jax.Array, program: _MappedNetwork, scales: Literal["start", "first", None] = "first"
+) -> jax.Array:
+    """It `scales` a stem in place, so XLA copies its start if that is the caller's array.
+
+    Only a derivative needs that: a cotangent would else be scaled before it meets the start.
+    """
     builder = program.builder
 
     def one(*arrays: jax.Array) -> jax.Array:
         known = dict(enumerate(arrays))
-        for start, runs in builder.stems if is_balanced else ():
-            numbers = [start, *chain(*runs)]
-            stem, *factors = compute_values(builder, numbers, known)
-            known |= zip(numbers, _balanced(stem, factors, max(map(len, runs))), strict=True)
+        for start, first, runs in builder.stems if scales else ():
+            numbers = list(chain(*runs))
+            factors, exponent = _balanced(
+                compute_values(builder, numbers, known), max(map(len, runs))
+            )
+            known |= zip(numbers, factors, strict=True)
+            stem = start if scales == "start" else first
+            known[stem] = ldexp(compute_values(builder, [stem], known)[0], exponent)
         return compute_values(builder, [len(builder.values) - 1], known)[0]
 
     for in_axes in program.in_axes:
@@ -54,7 +64,8 @@ def _contracted(*arrays: jax.Array, program: _MappedNetwork, is_balanced: bool =
     return one(*arrays)
 
 
-def _balanced(stem: jax.Array, factors: Sequence[jax.Array], longest_run: int) -> list[jax.Array]:
+def _balanced(factors: Sequence[jax.Array], longest_run: int) -> tuple[list[jax.Array], jax.Array]:
+    """Also the power of two that their product has lost."""
     alike = defaultdict(list)  # a stack costs XLA no more kernels than one factor
     for position, factor in enumerate(factors):
         alike[factor.shape, factor.dtype].append(position)
@@ -75,7 +86,7 @@ def _balanced(stem: jax.Array, factors: Sequence[jax.Array], longest_run: int) -
         for position, factor in zip(positions, jnp.unstack(scaled), strict=True):
             results[position] = factor.reshape(factors[position].shape)
         total += sums[-1, 0]
-    return [ldexp(stem, total), *results]
+    return results, total
 
 
 def _result_type(*operands: Any, program: _MappedNetwork) -> Any:
@@ -84,7 +95,7 @@ def _result_type(*operands: Any, program: _MappedNetwork) -> Any:
 
 
 def _jvp_rule(operands: Sequence[Any], tangents: Sequence[Any], *, program: _MappedNetwork) -> Any:
-    return jvp_through(partial(_contracted, program=program), operands, tangents)
+    return jvp_through(partial(_contracted, program=program, scales="start"), operands, tangents)
 
 
 def _transpose_rule(cotangent: Any, *operands: Any, program: _MappedNetwork) -> list[Any]:
@@ -94,7 +105,7 @@ def _transpose_rule(cotangent: Any, *operands: Any, program: _MappedNetwork) -> 
 
     def of_linear(linear: Any) -> jax.Array:
         arrays = (linear if flag else x for x, flag in zip(operands, is_linear, strict=True))
-        return _contracted(*arrays, program=program, is_balanced=False)
+        return _contracted(*arrays, program=program, scales=None)
 
     (operand,) = compress(operands, is_linear)
     (result,) = jax.linear_transpose(of_linear, operand.aval)(cotangent)

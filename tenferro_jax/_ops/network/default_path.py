@@ -4,7 +4,6 @@ They count flops, but most steps wait for memory. So our own cost model judges.
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 import opt_einsum
@@ -13,6 +12,7 @@ from tenferro_jax._ops.core.arguments import MOST_AXES
 from tenferro_jax._ops.core.precision import Numerics
 from tenferro_jax._ops.core.subscripts import Equation
 from tenferro_jax._ops.network.paths import Path, find_route
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.network import planned_seconds
 from tenferro_jax._plan.network.stems import roofline_seconds
 from tenferro_jax._plan.network.tree import Tree
@@ -27,7 +27,7 @@ _FREE_ELEMENTS = 1 << 26  # up to which an intermediate may outgrow those of opt
 _SUBTREES_PER_SECOND, _FEWEST_SUBTREES, _MOST_SUBTREES = 1500, 5, 200
 
 
-@lru_cache(maxsize=256)
+@planned.latest(256)
 def fastest_path(equation: Equation, numerics: Numerics, target: Target, is_eager: bool) -> Path:
     first = find_route("einsum", equation, "auto").path
     squeezed = equation.without_unit_axes()

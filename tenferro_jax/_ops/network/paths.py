@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import opt_einsum
 
 from tenferro_jax._ops.core.arguments import MOST_AXES
 from tenferro_jax._ops.core.subscripts import Equation
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.shapes import check_ordered
 
 # Each step takes the tensors at these positions off the list, and appends their contraction.
@@ -57,7 +57,7 @@ def check_intermediate_rank(rank: int) -> None:
         )
 
 
-@lru_cache(maxsize=256)
+@planned.latest(256)
 def _named_route(op: str, equation: Equation, name: str) -> Route:
     try:
         optimizer = opt_einsum.paths.get_path_fn(name)

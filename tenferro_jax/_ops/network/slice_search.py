@@ -9,13 +9,13 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import compress
 from math import inf, isqrt, prod
 
 from tenferro_jax._ops.core.precision import Numerics
 from tenferro_jax._ops.core.subscripts import Equation
 from tenferro_jax._ops.network.paths import Path, Route
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.contraction.choose import temporary_bytes
 from tenferro_jax._plan.network.tree import OpenLabels, pairs_of
 from tenferro_jax._plan.problem import Sides
@@ -89,7 +89,7 @@ def cut(equation: Equation, route: Route, budget: MemoryBudget, devices: int = 1
     return slices
 
 
-@lru_cache(maxsize=256)
+@planned.latest(256)
 def _cut(
     equation: Equation, route: Route, budget: MemoryBudget, devices: int
 ) -> tuple[Slices, float]:

@@ -3,7 +3,7 @@
 import re
 import reprlib
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from tenferro_jax._ops.core.arguments import numeric
 from tenferro_jax._ops.core.primitive import whole
 from tenferro_jax._ops.statevector.pauli_primitives import overlaps, weighted_sum, y_counts
 from tenferro_jax._ops.statevector.states import amplitude_dtype, as_batch, as_state, wire_list
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.shapes import check_ordered
 from tenferro_jax._plan.statevector.paulis import TermTables, term_tables
 from tenferro_jax._runtime.nested_slices import INLINE
@@ -94,7 +95,7 @@ def _state_and_tables(op: str, value: Any, paulis: Any) -> tuple[jax.Array, Term
     return state, _tables(op, terms, qubits, amplitude_dtype(state))
 
 
-@lru_cache(maxsize=32)
+@planned.latest(32)
 def _tables(op: str, terms: tuple[str, ...], qubits: int, dtype: np.dtype) -> TermTables:
     flips, signs = [], []
     for position, term in enumerate(terms):

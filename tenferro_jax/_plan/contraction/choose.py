@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.contraction import cublas, eager, tiled
 from tenferro_jax._plan.contraction.direct import EmptySum, direct_kernel, is_small
 from tenferro_jax._plan.contraction.real import complex_tf32, emulated, three_products
@@ -43,7 +44,7 @@ class Candidate(NamedTuple):
     build: Callable[[], Plan | None]  # None if, once padded, it does not fit the GPU
 
 
-@lru_cache(maxsize=4096)
+@planned.latest(4096)
 def plan_contraction(problem: Contraction, target: Target) -> Plan:
     if problem.sizes[OUT] == 0:
         return Plan()
@@ -66,7 +67,7 @@ def _fastest_that_fits(options: Iterable[Candidate]) -> Plan | None:
     return next(filter(None, (candidate.build() for candidate in ranked)), None)
 
 
-@lru_cache(maxsize=4096)
+@planned.latest(4096)
 def estimated_seconds(problem: Contraction, target: Target) -> float:
     """For a contraction that is not empty. Networks ask often, so streamed.cuh is left out."""
     if is_small(problem):

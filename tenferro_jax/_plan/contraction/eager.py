@@ -6,11 +6,11 @@ alone, never on how often it has run or on what is in the cache.
 """
 
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.contraction import cublas
 from tenferro_jax._plan.contraction.direct import THREADS, direct_kernel, is_small, kept_then_summed
 from tenferro_jax._plan.contraction.roofline import roofline_of
@@ -41,7 +41,7 @@ class EagerChoice(NamedTuple):
     layout: cublas.GemmLayout | None  # None for `direct`
 
 
-@lru_cache(maxsize=4096)
+@planned.latest(4096)
 def eager_choice(problem: Contraction, target: Target) -> EagerChoice | None:
     """None where the usual plan holds. The problem is not empty."""
     if not problem.arithmetic.is_eager or is_small(problem):

@@ -1,11 +1,11 @@
 """Dividing a block tile among MMA atoms: warps on the tensor cores, single threads otherwise."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.mma import FMA, MmaAtom
 from tenferro_jax._plan.problem import Arithmetic
 from tenferro_jax._plan.shapes import ceil_div, round_up
@@ -58,7 +58,7 @@ class WarpTiling(NamedTuple):
     writes: int  # once for the tile
 
 
-@lru_cache(maxsize=4096)
+@planned.latest(4096)
 def _partitions(size: int, lanes: int, counts: tuple[int, ...], step: int = 1) -> list[Partition]:
     atoms = sorted({ceil_div(size, lanes * count) for count in counts})
     return [Partition(size, x, lanes, round_up(ceil_div(size, x * lanes), step)) for x in atoms]
@@ -90,7 +90,7 @@ def _registers(sides: Sequence[Partition], atom: MmaAtom, widths: Widths, accumu
     return max(accumulators + fragments + _OTHER_REGISTERS, _LEAST_MMA_REGISTERS)
 
 
-@lru_cache(maxsize=16384)
+@planned.latest(16384)
 def warp_tiling(
     sizes: tuple[int, ...],
     atom: MmaAtom,

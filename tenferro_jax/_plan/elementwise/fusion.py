@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.elementwise.loop import LoopBuilder, load
 from tenferro_jax._plan.elementwise.map import map_steps
 from tenferro_jax._plan.elementwise.reduce import THREADS, Reduce, reduce_steps
@@ -63,7 +64,7 @@ class Fusion:
         return f"{self.program}{reductions}"
 
 
-@lru_cache(maxsize=4096)
+@planned.latest(4096)
 def plan_fusion(fusion: Fusion, target: Target) -> Plan:
     """One kernel for each set of reduced axes. Outputs that reduce nothing join the first."""
     results = tuple(f"result{position}" for position in range(len(fusion.outputs)))

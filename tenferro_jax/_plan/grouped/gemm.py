@@ -1,24 +1,16 @@
 """Planning a grouped GEMM."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from math import prod
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
 from tenferro_jax._plan import tables
-from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.grouped.jobs import Jobs, Sizes
 from tenferro_jax._plan.grouped.tile_shape import TileShape
-from tenferro_jax._plan.grouped.tile_table import (
-    TERM,
-    TILE,
-    Sums,
-    best_tiling,
-    fill_tiles,
-    plain_tiling,
-    product_tables,
-)
+from tenferro_jax._plan.grouped.tile_table import TERM, Shapes, Sums, product_tables, tiling_of
 from tenferro_jax._plan.mma import FMA, MmaAtom
 from tenferro_jax._plan.problem import LHS, OUT, RHS, Arithmetic
 from tenferro_jax._plan.shapes import ceil_div
@@ -71,7 +63,7 @@ class GroupedGemm:
     sizes: Sizes
     transposed: tuple[bool, bool]  # whether an operand's blocks are stored as their transposes
     arithmetic: Arithmetic
-    negligible_seconds: float = 0  # a plain tiling that takes less ends the search
+    is_hurried: bool = False  # the plan may run only a few times, so making it must be quick
 
     @property
     def k_major(self) -> tuple[bool, bool]:
@@ -94,13 +86,11 @@ class Grouped:
     def strategy(self) -> str:
         return f"grouped GEMM ({self.atom.unit}, {self.jobs:,} jobs, {self.tiles:,} tiles)"
 
-    def padded(self, table_bytes: int, target: Target) -> Self:
-        """A tile that is all zeros has no rows, so its block does nothing."""
-        return replace(self, jobs=0, tiles=table_bytes // TILE.itemsize, bytes=0, flops=0)
 
-    @property
-    def siblings(self) -> list[Self]:
-        return [replace(self, k_major=(a, b)) for a in (False, True) for b in (False, True)]
+@cache
+def _tiles_for(arithmetic: Arithmetic, target: Target) -> tuple[Family, Shapes, MmaAtom]:
+    family, atom = _family(arithmetic, target), target.atom_for(arithmetic.accumulator)
+    return family, Shapes.of(family.shapes, arithmetic, target), atom
 
 
 def _family(arithmetic: Arithmetic, target: Target) -> Family:
@@ -110,11 +100,10 @@ def _family(arithmetic: Arithmetic, target: Target) -> Family:
     return Family((replace(largest, n=largest.n // max(arithmetic.components)), *others))
 
 
-@planned
 def plan_grouped(problem: GroupedGemm, target: Target) -> Plan:
     steps: list[Step] = []
     constants: list[Constant] = []
-    for positions in _by_launch(np.flatnonzero(problem.sizes[OUT])):
+    for positions in _by_launch([i for i, size in enumerate(problem.sizes[OUT]) if size]):
         step, own = _launch(problem, target, positions)
         steps.append(step)
         constants += own
@@ -122,59 +111,65 @@ def plan_grouped(problem: GroupedGemm, target: Target) -> Plan:
     return Plan(tuple(steps), tuple(constants), results)
 
 
-def _by_launch(positions: np.ndarray) -> list[np.ndarray]:
+def _by_launch(positions: list[int]) -> list[list[int]]:
     """Splits a list that is too long for one launch, into enough for XLA to make a CUDA graph.
 
     Outside a graph every call passes its thousands of buffers again, which takes the host longer
     than small products take the GPU.
     """
     launches = ceil_div(len(positions), _MOST_BUFFERS)
-    parts = np.array_split(positions, max(launches, _FEWEST_CAPTURED) if launches > 1 else 1)
-    return [part for part in parts if len(part)]
+    if launches <= 1:
+        return [positions] * launches
+    return [part.tolist() for part in np.array_split(positions, max(launches, _FEWEST_CAPTURED))]
 
 
 def _sums(problem: GroupedGemm, jobs: Jobs, first_buffers: tuple[int, ...]) -> Sums:
-    order, is_first = jobs.by_output()
-    m, n, k = jobs.sides[:, order]
-    lhs, rhs, out = tables.address(np.add.outer(first_buffers, jobs.buffers), jobs.offsets)[
-        :, order
-    ]
-    lhs_inner, rhs_inner = problem.k_major
+    sides = jobs.sides
+    addresses = tables.address(np.array(first_buffers)[:, None] + jobs.buffers, jobs.offsets)
+    if not sides.all() or (addresses[OUT, 1:] < addresses[OUT, :-1]).any():
+        order = jobs.by_output()[0]
+        order = order[sides[2, order] > 0]
+        sides, addresses = sides[:, order], addresses[:, order]
+    (m, n, k), (lhs, rhs, out), (lhs_inner, rhs_inner) = sides, addresses, problem.k_major
     pitches = {"lhs_pitch": k if lhs_inner else m, "rhs_pitch": k if rhs_inner else n}
-    counts = np.diff(np.flatnonzero(is_first), append=len(order))
-    terms = tables.records(TERM, lhs=lhs, rhs=rhs, k=k, **pitches)
-    return Sums(out[is_first], m[is_first], n[is_first], counts, terms)
+    terms = tables.records(TERM, len(k), lhs=lhs, rhs=rhs, k=k, **pitches)
+    is_edge = np.ones(len(out) + 1, bool)
+    is_edge[1:-1] = out[1:] != out[:-1]
+    (edges,) = is_edge.nonzero()
+    firsts = edges[:-1]
+    return Sums(out[firsts], m[firsts], n[firsts], firsts, edges[1:] - firsts, terms)
 
 
-def _unwritten(sums: Sums, first_buffer: int, sizes: list[int]) -> np.ndarray:
-    """Tiles for the gaps between the sums."""
+def _gaps(sums: Sums, first_buffer: int, sizes: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The addresses and sizes of what lies between the sums."""
     buffers = tables.address(first_buffer + np.arange(len(sizes)), 0)
     starts = np.sort(np.append(buffers, sums.addresses + sums.rows * sums.columns))
-    return fill_tiles(starts, np.sort(np.append(buffers + sizes, sums.addresses)) - starts)
+    return starts, np.sort(np.append(buffers + sizes, sums.addresses)) - starts
 
 
 def _launch(
-    problem: GroupedGemm, target: Target, positions: np.ndarray
+    problem: GroupedGemm, target: Target, positions: list[int]
 ) -> tuple[Step, list[Constant]]:
     """The step that writes the results at some positions in the list, and its tables."""
     arithmetic, count = problem.arithmetic, len(problem.sizes[OUT])
-    jobs = Jobs(problem.jobs.values[problem.jobs.sides[2] > 0])
-    jobs = jobs.in_buffers(positions) if count > 1 else jobs
+    jobs = problem.jobs.in_buffers(positions) if count > 1 else problem.jobs
 
     dtype, name = arithmetic.dtypes[OUT], f"of result{positions[0]}"
     sizes = [[problem.sizes[tensor][i] for i in positions] for tensor in (LHS, RHS, OUT)]
     results = [Buffer(tables.result_name(i), problem.sizes[OUT][i], dtype) for i in positions]
-    operands = [f"operand{i}" for i in (*positions, *(count + positions))]
+    operands = [f"operand{i}" for i in (*positions, *(count + i for i in positions))]
     reads = tables.padded_list(operands, len(results) + 2)
 
-    family = _family(arithmetic, target)
+    family, shapes, atom = _tiles_for(arithmetic, target)
     sums = _sums(problem, jobs, (0, len(positions), len(reads)))
-    tiling = plain_tiling(sums, family.shapes, arithmetic, target, problem.negligible_seconds)
-    tiling = tiling or best_tiling(sums, family.shapes, arithmetic, target, family.blocks_per_sm)
-    work = product_tables(sums, family.shapes, problem.k_major, tiling)
-    tiles = np.concatenate([work.tiles, _unwritten(sums, len(reads), sizes[OUT])], dtype=TILE)
+    tiling = tiling_of(sums, shapes, target, family.blocks_per_sm, problem.is_hurried)
+    work = product_tables(sums, shapes, problem.k_major, tiling)
+    if sums.rows @ sums.columns < sum(sizes[OUT]):
+        work = work.with_fills(*_gaps(sums, len(reads), sizes[OUT]))
+    owners = work.owners
     constants = [
-        tables.table_constant(f"tiles {name}", tiles),
+        tables.table_constant(f"owners {name}", owners),
+        tables.table_constant(f"regions {name}", work.regions),
         tables.table_constant(f"terms {name}", work.terms),
     ]
     writes = (
@@ -188,14 +183,14 @@ def _launch(
         arithmetic,
         problem.k_major,
         family,
-        target.atom_for(arithmetic.accumulator),
+        atom,
         buffers=len(reads) + len(writes),
         jobs=len(jobs),
-        tiles=len(tiles),
+        tiles=len(owners),
         bytes=sum(
             passes[t] * sum(sizes[t]) * arithmetic.dtypes[t].itemsize for t in (LHS, RHS, OUT)
         ),
-        flops=2 * prod(arithmetic.components) * int(jobs.sides.prod(axis=0).sum()),
+        flops=2 * prod(arithmetic.components) * int(jobs.sides[0] * jobs.sides[1] @ jobs.sides[2]),
     )
     alpha, beta, into = (f"operand{2 * count + i}" for i in range(3))
     scaling = alpha if arithmetic.scales else None, beta if arithmetic.accumulates else None

@@ -14,7 +14,7 @@ Sizes = tuple[tuple[int, ...], ...]  # the elements in each buffer of lhs, of rh
 
 
 class Jobs(Table):
-    """Rows of m, n, k, the offsets of three packed blocks, and a buffer.
+    """A column for each job: m, n, k, the offsets of three packed blocks, and a buffer.
 
     The operands and the result are lists of buffers of one length. A job's three blocks lie in the
     buffers at one position.
@@ -22,23 +22,26 @@ class Jobs(Table):
 
     @classmethod
     def of(cls, sides: Iterable[Any], offsets: Iterable[Any], buffer: Any = 0) -> Self:
-        columns = *sides, *offsets, buffer
-        values = np.empty((np.broadcast(*columns).size, len(columns)), np.int64)
-        for position, column in enumerate(columns):
-            values[:, position] = column
+        rows = *sides, *offsets, buffer
+        values = np.empty((len(rows), np.broadcast(*rows).size), np.int64)
+        for position, row in enumerate(rows):
+            values[position] = row
         return cls(values)
+
+    def __len__(self) -> int:
+        return self.values.shape[1]
 
     @property
     def sides(self) -> np.ndarray:
-        return self.values.T[:3]
+        return self.values[:3]
 
     @property
     def offsets(self) -> np.ndarray:
-        return self.values.T[3:6]
+        return self.values[3:6]
 
     @property
     def buffers(self) -> np.ndarray:
-        return self.values.T[6]
+        return self.values[6]
 
     @property
     def block_sizes(self) -> np.ndarray:
@@ -66,24 +69,24 @@ class Jobs(Table):
 
     def in_buffers(self, positions: Any) -> Self:
         """The jobs at some ascending positions of the lists, for lists of those buffers alone."""
-        values = self.values[np.isin(self.buffers, positions)].T
+        values = self.values[:, np.isin(self.buffers, positions)]
         return self.of(values[:3], values[3:6], np.searchsorted(positions, values[6]))
 
     def with_offsets(self, tensor: int, offsets: np.ndarray) -> Self:
         values = self.values.copy()
-        values[:, 3 + tensor] = offsets
+        values[3 + tensor] = offsets
         return type(self)(values)
 
     def swapped(self) -> Self:
         """The jobs of the transposed products."""
-        return type(self)(self.values[:, [1, 0, 2, 4, 3, 5, 6]])
+        return type(self)(self.values[[1, 0, 2, 4, 3, 5, 6]])
 
     def repeated(self, times: int, strides: Sequence[Sequence[int]]) -> Self:
         """Each repeat moves each block on by the stride of its tensor and buffer."""
         steps = np.zeros_like(self.values)
-        steps[:, 3:6] = np.array(strides, np.int64)[:, self.buffers].T
-        repeats = self.values + np.arange(times)[:, None, None] * steps
-        return type(self)(repeats.reshape(-1, self.values.shape[1]))
+        steps[3:6] = np.array(strides, np.int64)[:, self.buffers]
+        repeats = self.values[:, None] + np.arange(times)[:, None] * steps[:, None]
+        return type(self)(repeats.reshape(len(steps), -1))
 
     def towards(
         self, side: int, transposed: Sequence[bool]

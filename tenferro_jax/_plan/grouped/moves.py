@@ -1,13 +1,11 @@
 """Planning many strided copies as one launch."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tenferro_jax._plan.cache import planned
-from tenferro_jax._plan.capacity import capacity
 from tenferro_jax._plan.problem import RESULT, SOURCE
 from tenferro_jax._plan.shapes import ceil_div
 from tenferro_jax._plan.steps import Buffer, Constant, Plan, Step
@@ -15,100 +13,133 @@ from tenferro_jax._plan.tables import (
     LIST_LENGTHS,
     Table,
     address,
+    owners_of,
     padded_list,
-    records,
     result_name,
-    starts_of,
     table_constant,
 )
-from tenferro_jax._plan.target import Target
+from tenferro_jax._plan.target import WARP
 
 THREADS = 256
-STRAND = 8  # the elements that a thread moves
-
-# MoveAxis and Move in move_blocks.cuh.
-_AXIS = np.dtype([("extent", "u8"), ("source_stride", "u8"), ("result_stride", "u8")])
-_MOVE = np.dtype(
-    [
-        *((name, "u8") for name in ("source", "result", *(_AXIS.names or ()))),
-        *(("interleaved", "u8"), ("first_axis", "u4"), ("rank", "u4")),
-    ]
-)
+STRAND = 8  # the elements that a thread moves at once
+_MOST_WARPS = 1 << 16  # past which each takes several turns, so that the tables stay small
 
 
 class Moves(Table):
     """Boxes to copy between two lists of buffers, of which one has a single buffer.
 
-    No element is written twice. If none is read twice either, the moves can be reversed, as their
-    derivative needs. A row holds, for each axis, its extent and two strides; then a 0 and the two
-    offsets; then a 0 and the two buffers.
+    No element is written twice, except that weighted boxes with one destination add up. If the
+    same holds of the sources, the moves can be reversed, as their derivative needs.
+
+    The last axis of the values runs over the boxes. Before it, each axis of a box has its extent
+    and two strides; then come the coefficient's bits and two offsets; then whether the boxes are
+    weighted, and two buffers.
     """
 
     @classmethod
     def of(
         cls,
-        extents: np.ndarray,
-        strides: Sequence[np.ndarray],
+        axes: Sequence[Sequence[Any]],
         offsets: Iterable[Any],
         buffers: Iterable[Any] = (0, 0),
+        coefficients: Any = None,
     ) -> Self:
-        """`extents` and each of the strides have a row for each move and a column for each axis."""
-        rows = np.zeros((len(extents), extents.shape[1] + 2, 3), np.int64)
-        rows[:, :-2, 0] = extents
-        rows[:, :-2, 1], rows[:, :-2, 2] = strides
-        rows[:, -2, 1], rows[:, -2, 2] = offsets
-        rows[:, -1, 1], rows[:, -1, 2] = buffers
-        return cls(rows[(extents > 0).all(axis=1)])
+        """Each axis has an extent and two strides. These are numbers, or have one for each box.
+
+        The coefficients are real.
+        """
+        weights = 0 if coefficients is None else np.asarray(coefficients, "f8").view(np.int64)
+        rows = *axes, (weights, *offsets), (coefficients is not None, *buffers)
+        values = np.empty((len(rows), 3, np.broadcast(*rows[-2], *rows[-1]).size), np.int64)
+        for i, (first, source, result) in enumerate(rows):
+            values[i, 0], values[i, 1], values[i, 2] = first, source, result
+        extents = values[:-2, 0]
+        return cls(values if extents.all() else values[:, :, extents.all(axis=0)])._gathered()
+
+    def _gathered(self) -> Self:
+        """With the terms of each sum side by side."""
+        if not self.is_weighted:
+            return self
+        order = self.addresses(RESULT).argsort(kind="stable")
+        return type(self)(self.values[:, :, order])
+
+    def __len__(self) -> int:
+        return self.values.shape[-1]
 
     @property
-    def extents(self) -> np.ndarray:
-        return self.values[:, :-2, 0]
-
-    @property
-    def strides(self) -> np.ndarray:
-        return np.moveaxis(self.values[:, :-2, 1:], -1, 0)
+    def axes(self) -> np.ndarray:
+        return self.values[:-2]
 
     @property
     def offsets(self) -> np.ndarray:
-        return self.values[:, -2, 1:].T
+        return self.values[-2, 1:]
 
     @property
     def buffers(self) -> np.ndarray:
-        return self.values[:, -1, 1:].T
+        return self.values[-1, 1:]
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(len(self) and self.values[-1, 0, 0])
+
+    @property
+    def coefficients(self) -> np.ndarray | None:
+        return self.values[-2, 0].view("f8") if self.is_weighted else None
 
     @property
     def counts(self) -> np.ndarray:
-        return self.extents.prod(axis=1)
+        return np.multiply.reduce(self.axes[:, 0])
+
+    def addresses(self, side: int) -> np.ndarray:
+        return address(self.buffers[side], self.offsets[side])
+
+    @property
+    def terms(self) -> np.ndarray:
+        """For the first box of each sum, how many it has; for the others 0."""
+        terms = np.zeros(len(self), np.int64)
+        firsts = np.flatnonzero(np.diff(self.addresses(RESULT), prepend=-1))
+        terms[firsts] = np.diff(firsts, append=len(self))
+        return terms
+
+    @property
+    def written(self) -> np.ndarray:
+        """The elements that each box is the first to write."""
+        return self.counts * (self.terms > 0) if self.is_weighted else self.counts
+
+    def stays_in_place(self) -> bool:
+        """Whether every element keeps its offset, and its value."""
+        axes, (source, result) = self.axes, self.offsets
+        return bool(
+            not self.is_weighted
+            and (source == result).all()
+            and ((axes[:, 1] == axes[:, 2]) | (axes[:, 0] == 1)).all()
+        )
 
     def reversed(self) -> Self:
-        return type(self)(self.values[:, :, [0, 2, 1]])
+        return type(self)(self.values[:, [0, 2, 1]])._gathered()
 
     def mapped(self, times: int, sizes: Sequence[Sequence[int]]) -> Self:
         """With one more axis, along which whole buffers of the given sizes follow one another."""
-        strides = [
-            np.column_stack([np.array(sizes[t], np.int64)[self.buffers[t]], self.strides[t]])
-            for t in (SOURCE, RESULT)
-        ]
-        extents = np.column_stack([np.full(len(self), times), self.extents])
-        return self.of(extents, strides, self.offsets, self.buffers)
+        strides = (np.array(sizes[t], np.int64)[self.buffers[t]] for t in (SOURCE, RESULT))
+        axes = [(times, *strides), *self.axes]
+        return self.of(axes, self.offsets, self.buffers, self.coefficients)
 
     def merged_axes(self) -> np.ndarray:
-        """For each move the fewest axes, the result's innermost first, and then unit ones."""
-        unit = np.broadcast_to([1, 0, 0], (len(self), 1, 3))
-        axes = np.concatenate([self.values[:, :-2], unit], axis=1)
-
-        def in_order(axes: np.ndarray) -> np.ndarray:
-            order = np.lexsort((axes[:, :, 2], axes[:, :, 0] == 1))
-            return np.take_along_axis(axes, order[:, :, None], 1)
-
-        axes = in_order(axes)
-        for position in range(axes.shape[1] - 1, 0, -1):
-            inner, outer = axes[:, position - 1], axes[:, position]
-            joins = (outer[:, 1:] == inner[:, 1:] * inner[:, :1]).all(axis=1)
-            inner[joins, 0] *= outer[joins, 0]
-            outer[joins, 0] = 1
-        axes = in_order(axes)
-        return axes[:, : (axes[:, :, 0] > 1).sum(axis=1).max(initial=1)]
+        """The result's innermost first, with those joined that every box lets join."""
+        axes = self.axes
+        if len(axes) < 2:
+            return axes
+        sums = np.add.reduce(axes, axis=2).tolist()
+        kept = [i for i, (extents, _, _) in enumerate(sums) if extents > len(self)]
+        # Strides tie where the inner axis has extent 1, and the later axis is likelier to be that.
+        axes = axes[sorted(kept[::-1], key=lambda i: sums[i][2])]
+        joins = (axes[1:, 1:] == axes[:-1, 1:] * axes[:-1, :1]).all(axis=(1, 2)).tolist()
+        if not any(joins):
+            return axes
+        firsts = [i for i, joined in enumerate([False, *joins]) if not joined]
+        merged = axes[firsts]
+        merged[:, 0] = np.multiply.reduceat(axes[:, 0], firsts)
+        return merged
 
 
 class BlockCopy(NamedTuple):
@@ -122,42 +153,33 @@ class BlockCopy(NamedTuple):
 @dataclass(frozen=True)
 class MoveBlocks:
     dtype: np.dtype
+    is_weighted: bool
     buffers: int
     moves: int
-    threads: int
+    blocks: int
     bytes: int
 
     flops = 0
-    siblings = ()
 
     @property
     def strategy(self) -> str:
         return f"grouped copy ({self.moves:,} blocks)"
 
-    def padded(self, table_bytes: int, target: Target) -> Self:
-        return replace(self, moves=0, threads=capacity(self.threads, least=1 << 16), bytes=0)
 
-
-@planned
 def plan_moves(problem: BlockCopy) -> Plan:
     moves, (source_sizes, result_sizes), dtype = problem
-    written = np.zeros(len(result_sizes), np.int64)
-    np.add.at(written, moves.buffers[RESULT], moves.counts)
+    written = np.bincount(moves.buffers[RESULT], moves.written, len(result_sizes)).tolist()
     results = [
-        Buffer(result_name(i), size, dtype, zeroed=bool(written[i] < size))
+        Buffer(result_name(i), size, dtype, zeroed=written[i] < size)
         for i, size in enumerate(result_sizes)
     ]
     steps: list[Step] = []
     constants: list[Constant] = []
     count, most = max(len(source_sizes), len(results)), LIST_LENGTHS[-1] - 1
-    for first in range(0, count if any(result_sizes) else 0, most):
-        positions = [
-            np.arange(len(sizes))[first : first + most] if len(sizes) > 1 else np.arange(1)
-            for sizes in problem.sizes
-        ]
+    for first in range(0, count, most):
         sources, targets = (
-            [i for i in group if sizes[i]]
-            for group, sizes in zip(positions, problem.sizes, strict=True)
+            [i for i in (range(len(x))[first : first + most] if len(x) > 1 else [0]) if x[i]]
+            for x in problem.sizes
         )
         if not targets:
             continue
@@ -166,49 +188,40 @@ def plan_moves(problem: BlockCopy) -> Plan:
         if continues:
             writes = (writes[0]._replace(zeroed=False),)
         reads = padded_list([f"operand{i}" for i in sources], len(writes))
-        chosen = Moves(moves.values[moves.buffers.max(axis=0, initial=0) // most == first // most])
-        tables, threads = _tables(
-            chosen,
-            np.searchsorted(sources, chosen.buffers[SOURCE]),
-            len(reads) + np.searchsorted(targets, chosen.buffers[RESULT]),
+        own, places = moves, (0, len(reads))
+        if count > 1:
+            own = Moves(moves.values[:, :, moves.buffers.max(axis=0) // most == first // most])
+            source_places, result_places = map(np.searchsorted, (sources, targets), own.buffers)
+            places = source_places, len(reads) + result_places  # type: ignore[assignment]
+        owners, table = _tables(own, places)
+        named = table_constant(f"owners {first}", owners), table_constant(f"moves {first}", table)
+        kernel = MoveBlocks(
+            dtype,
+            own.is_weighted,
+            buffers=len(reads) + len(writes),
+            moves=len(own),
+            blocks=len(owners) * WARP // THREADS,
+            bytes=2 * int(own.counts.sum()) * dtype.itemsize,
         )
-        named = [table_constant(f"{name} {first}", table) for name, table in tables.items()]
-        moved = 2 * int(chosen.counts.sum()) * dtype.itemsize
-        kernel = MoveBlocks(dtype, len(reads) + len(writes), len(chosen), threads, moved)
         reads = (*(table.name for table in named), *reads)
         steps.append(Step(kernel, reads, writes, result_name(0) if continues else None))
         constants += named
     return Plan(tuple(steps), tuple(constants), tuple(buffer.name for buffer in results))
 
 
-def _tables(
-    moves: Moves, sources: np.ndarray, results: np.ndarray
-) -> tuple[dict[str, np.ndarray], int]:
-    """The kernel's tables, given each move's places in its list; and the number of threads."""
-    axes = moves.merged_axes()
-    extents, every = axes[:, :, 0], np.arange(len(moves))
-    # Strands follow the source's innermost axis. If that is the result's too, they interleave along
-    # it where it is long, and otherwise follow the longest of the others.
-    along = np.where(extents > 1, axes[:, :, 1], np.iinfo(np.int64).max).argmin(axis=1)
-    longest = np.where(np.arange(extents.shape[1]) > 0, extents, 1).argmax(axis=1)
-    along = np.where((along > 0) | (extents[:, 0] >= 16 * STRAND), along, longest)
-    strand = axes[every, along]
-    strands = ceil_div(strand[:, 0], STRAND)
+def _tables(moves: Moves, places: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Each warp's move, and the `MoveTable` of move_blocks.cuh. `places` are in its list."""
+    axes, written, count = moves.merged_axes(), moves.written, len(moves)
+    turns = ceil_div(int(written.sum()), _MOST_WARPS * WARP * STRAND)
+    warps = ceil_div(written, max(turns, 1) * WARP * STRAND)
+    warps[:1] += -int(warps.sum()) % (THREADS // WARP)
 
-    others = extents > 1
-    others[every, along] = False
-    ranks = others.sum(axis=1)
-    threads = strands * np.where(others, extents, 1).prod(axis=1)
-    table = records(
-        _MOVE,
-        source=address(sources, moves.offsets[SOURCE]),
-        result=address(results, moves.offsets[RESULT]),
-        extent=strand[:, 0],
-        source_stride=strand[:, 1],
-        result_stride=strand[:, 2],
-        interleaved=np.where(along > 0, 0, strands),
-        first_axis=starts_of(ranks),
-        rank=ranks,
-    )
-    starts = np.concatenate([[len(moves), 0], np.cumsum(threads)])
-    return {"starts": starts, "moves": table, "axes": axes[others]}, int(threads.sum())
+    words = np.empty(2 + 3 * (2 + len(axes)) * count, np.int64)
+    words[:2] = count, len(axes)
+    fields = words[2:].reshape(2 + len(axes), 3, count)
+    fields[0, 0], fields[0, 1] = warps.cumsum() - warps, warps
+    fields[0, 2] = moves.terms if moves.is_weighted else 1
+    fields[1], fields[2:] = moves.values[-2], axes
+    for side in SOURCE, RESULT:
+        fields[1, 1 + side] += address(places[side], 0)
+    return owners_of(warps), words

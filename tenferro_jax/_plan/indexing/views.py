@@ -145,12 +145,9 @@ def plan_pad(
 
 
 def _concatenate_by_table(rows: int, widths: np.ndarray, dtype: np.dtype) -> Plan:
-    def pairs(first: np.ndarray | int, second: np.ndarray | int) -> np.ndarray:
-        return np.column_stack([np.broadcast_to(x, len(widths)) for x in (first, second)])
-
     row, operands = int(widths.sum()), np.arange(len(widths))
-    strides = pairs(widths, 1), pairs(row, 1)
-    moves = Moves.of(pairs(rows, widths), strides, (0, starts_of(widths)), (operands, 0))
+    axes = (rows, widths, row), (widths, 1, 1)
+    moves = Moves.of(axes, (0, starts_of(widths)), (operands, 0))
     return plan_moves(BlockCopy(moves, (tuple((rows * widths).tolist()), (rows * row,)), dtype))
 
 

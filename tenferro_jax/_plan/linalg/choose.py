@@ -1,11 +1,12 @@
 """Which method decomposes which matrices."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from math import ceil, prod
 
 import numpy as np
 
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.linalg.grouped import MOST_STACKS, GroupedTime, grouped_seconds, plan_group
 from tenferro_jax._plan.linalg.library import (
     CuSolver,
@@ -14,15 +15,18 @@ from tenferro_jax._plan.linalg.library import (
     SmallValues,
     SubspaceIteration,
 )
-from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Stack
+from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Stack, factor_sizes
 from tenferro_jax._plan.linalg.small import WARP, plan_small, small_seconds
-from tenferro_jax._plan.steps import Constant, Plan, Step
+from tenferro_jax._plan.steps import Buffer, Constant, Plan, Step
 from tenferro_jax._plan.tables import result_name
 from tenferro_jax._plan.target import Target
 
 # Shares of the dense method's time. A flat spectrum wastes the first, and none more than the other.
 _FIRST_ROUND_SHARE = 0.25
 _ITERATION_SHARE = 0.5
+
+_COMPILE_SECONDS = 2  # of the XLA program round a library's method, for each shape
+_ALWAYS_OURS = 1024  # a side up to which nothing takes that long
 
 
 def _library_method(stack: Stack) -> LayeredGram | CuSolver:
@@ -61,7 +65,7 @@ def decomposition_seconds(stack: Stack, target: Target) -> float:
     return _divide((stack,), target)[2]
 
 
-@lru_cache(maxsize=256)
+@planned.latest(256)
 def plan_decompositions(stacks: tuple[Stack, ...], target: Target) -> Plan:
     """The results are the first stack's factors, then the second's, and so on."""
     if stacks[0].stands_in and stacks[0].kind == "svd":
@@ -89,7 +93,27 @@ def plan_decompositions(stacks: tuple[Stack, ...], target: Target) -> Plan:
     return Plan(tuple(steps), tuple(constants), results)
 
 
-@lru_cache(maxsize=256)
+def plan_packed(stacks: Sequence[Stack], target: Target) -> Plan | None:
+    """For matrices that lie end to end in one buffer, as each of their factors is to.
+
+    The plan has only our kernels, which serve every size. There is none if the library saves so
+    much on the largest matrix that compiling for it pays at once.
+    """
+    largest = max(stacks, key=lambda stack: stack.rows * stack.columns * stack.shorter)
+    if largest.longer > _ALWAYS_OURS:
+        ours = np.hypot(*_kernel_seconds(largest, target))
+        if ours > _library_method(largest).seconds(target) + _COMPILE_SECONDS:
+            return None
+    sides = np.array([(stack.rows, stack.columns) for stack in stacks]).T
+    sizes = [int(x.sum()) for x in factor_sizes(largest.kind, *sides)]
+    dtypes = [dtype for _, dtype in largest.factor_types()]
+    factors = list(map(Buffer, map(result_name, range(len(sizes))), sizes, dtypes))
+    planner = plan_small if max(stack.longer for stack in stacks) <= WARP else plan_group
+    plan = planner(stacks, ["operand0"], factors, target)
+    return Plan(plan.steps, plan.constants, tuple(factor.name for factor in factors))
+
+
+@planned.latest(256)
 def plan_leading(stack: Stack, keep: int, iterate: bool, has_guess: bool, target: Target) -> Plan:
     """The `keep` largest values, fewer than all, and their vectors."""
     if stack.stands_in:

@@ -6,16 +6,17 @@ the same way, but ends with more rotations where the SVD has its second QR.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from math import inf
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.linalg.library import flop_seconds
 from tenferro_jax._plan.linalg.problem import Kind, Stack
-from tenferro_jax._plan.linalg.workspace import PANEL, TASK, Padded, matrix_table, task_table
+from tenferro_jax._plan.linalg.workspace import PANEL, Padded, task_table
 from tenferro_jax._plan.steps import Buffer, Plan, Step
 from tenferro_jax._plan.tables import padded_list, table_constant
 from tenferro_jax._plan.target import KIB, RESERVED_SHARED_BYTES, Target
@@ -68,18 +69,9 @@ class GroupKernel:
     multiprocessors: int
     keeps_signs: bool  # of a QR's diagonal, which are LAPACK's
 
-    siblings = ()
-
     @property
     def strategy(self) -> str:
         return f"grouped {self.stage.label} ({self.matrices:,} matrices)"
-
-    def padded(self, table_bytes: int, target: Target) -> Self:
-        wide = np.result_type(self.dtype, np.float64)
-        for_two, for_one = (_most_staged_rows(wide, target, blocks) for blocks in (2, 1))
-        rows = for_two if self.staged_rows <= for_two else for_one
-        tasks = table_bytes // TASK.itemsize
-        return replace(self, matrices=0, tasks=tasks, bytes=0, flops=0, staged_rows=rows)
 
 
 class GroupedTime(NamedTuple):
@@ -95,21 +87,24 @@ def staged_bytes(rows: int, itemsize: int) -> int:
     return PANEL * (rows * itemsize + 64)
 
 
-def _most_staged_rows(wide: np.dtype, target: Target, blocks: int = 1) -> int:
-    """Of a panel that fits in shared memory, with so many blocks on a multiprocessor."""
+def _most_staged_rows(wide: np.dtype, target: Target) -> int:
+    """Of a panel that fits in shared memory."""
     taken = RESERVED_SHARED_BYTES + householder_scratch_bytes(wide.itemsize)
-    free = target.shared_per_sm // blocks - taken - staged_bytes(0, wide.itemsize)
+    free = target.shared_per_sm - taken - staged_bytes(0, wide.itemsize)
     return free // (PANEL * wide.itemsize)
 
 
+@planned.latest(4096)
 def grouped_seconds(stack: Stack, target: Target) -> GroupedTime:
-    matrix, wide = Padded(stack), stack._replace(dtype=stack.wide_dtype)
-    workspace = stack.batch * matrix.size * wide.dtype.itemsize
+    matrix = Padded(stack.kind, stack.rows, stack.columns)
+    wide = stack._replace(dtype=stack.wide_dtype)
+    workspace = stack.batch * int(matrix.size) * wide.dtype.itemsize
     too_padded = workspace > max(_FREE_WORKSPACE_BYTES, _MOST_GROWTH * wide.bytes)
     if too_padded or matrix.size > _MOST_ELEMENTS:
         return GroupedTime(inf, inf)
 
-    model, (rows, columns), panels = target.tuning.linalg, matrix.padded_sides, matrix.panels
+    model, (rows, columns) = target.tuning.linalg, matrix.padded_sides.tolist()
+    panels = columns // PANEL
     # A block's time to pass a row of a panel through one product. A complex block takes twice as
     # long and twice the registers, so half as many share a multiprocessor.
     words = wide.dtype.itemsize // 8
@@ -137,23 +132,23 @@ def plan_group(
     Each has an operand and factors of its own, or all lie end to end in the same ones.
     """
     kind, batch, *_, dtype, stands_in = stacks[0]
-    group, wide = list(map(Padded, stacks)), stacks[0].wide_dtype
+    group, wide = Padded.of(stacks), stacks[0].wide_dtype
     sources, results = padded_list(operands, 1), padded_list([], len(factors))
     tables = {
-        "matrices": matrix_table(group, len(results), is_packed=len(operands) < len(stacks)),
-        "panels": task_table([matrix.panels for matrix in group]),
-        "pairs": task_table([matrix.panels // 2 for matrix in group]),
+        "matrices": group.matrix_table(batch, len(results), len(operands) < len(stacks)),
+        "panels": task_table(group.panels),
+        "pairs": task_table(group.panels // 2),
     }
     constants = [table_constant(f"{name} of {operands[0]}", x) for name, x in tables.items()]
     matrices, panels, pairs = (constant.name for constant in constants)
 
     count = batch * len(stacks)
-    workspace = Buffer("workspace", batch * sum(matrix.size for matrix in group), wide)
+    workspace = Buffer("workspace", batch * int(group.size.sum()), wide)
     exponents = Buffer("exponents", count, np.dtype("uint32"), zeroed=True)
     counters = Buffer("counters", 2 + count, np.dtype("uint64"), zeroed=True)
-    heights = {side for matrix in group for side in matrix.padded_sides[: 1 + (kind == "svd")]}
-    staged = max((x for x in heights if x <= _most_staged_rows(wide, target)), default=0)
-    product = sum(stack.product_flops(stack.shorter) for stack in stacks)
+    heights = group.padded_sides[: 1 + (kind == "svd")]
+    staged = int(heights[heights <= _most_staged_rows(wide, target)].max(initial=0))
+    moved, product = 2 * batch * group.elements * dtype.itemsize, batch * group.product_flops(dtype)
 
     def kernel(stage: Stage, buffers: int = 0, is_second_pass: bool = False) -> GroupKernel:
         return GroupKernel(
@@ -162,7 +157,7 @@ def plan_group(
             dtype,
             matrices=count,
             tasks=batch * len(tables["pairs" if stage is Stage.ROTATE else "panels"]),
-            bytes=2 * sum(stack.bytes for stack in stacks),
+            bytes=moved,
             flops=_PRODUCTS.get(stage, 0) * product,
             is_second_pass=is_second_pass,
             buffers=buffers,

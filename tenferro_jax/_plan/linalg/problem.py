@@ -16,6 +16,13 @@ FactorType = tuple[tuple[int, ...], np.dtype]
 FACTOR_COUNTS = {"svd": 3, "qr": 2, "eigh": 2}
 
 
+def factor_sizes(kind: Kind, rows: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
+    """For each factor, its elements for each of some matrices."""
+    side = np.minimum(rows, columns)
+    u, vh = rows * side, side * columns
+    return {"svd": [u, side, vh], "qr": [u, vh], "eigh": [side, u]}[kind]
+
+
 class Stack(NamedTuple):
     """`batch` matrices of one shape, and which decomposition they get."""
 

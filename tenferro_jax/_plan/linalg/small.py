@@ -7,7 +7,7 @@ import numpy as np
 
 from tenferro_jax._plan.linalg.grouped import GroupedTime
 from tenferro_jax._plan.linalg.problem import Kind, Stack
-from tenferro_jax._plan.linalg.workspace import Padded, matrix_table, task_table
+from tenferro_jax._plan.linalg.workspace import Padded, task_table
 from tenferro_jax._plan.steps import Buffer, Plan, Step
 from tenferro_jax._plan.tables import padded_list, table_constant
 from tenferro_jax._plan.target import Target
@@ -53,22 +53,25 @@ def small_seconds(stack: Stack, target: Target) -> GroupedTime:
 def plan_small(
     stacks: Sequence[Stack], operands: Sequence[str], factors: Sequence[Buffer], target: Target
 ) -> Plan:
-    """The stacks have one kind, dtype and batch, and none is empty."""
+    """The stacks have one kind, dtype and batch, and none is empty.
+
+    Each has an operand and factors of its own, or all lie end to end in the same ones.
+    """
     kind, batch, *_, dtype, stands_in = stacks[0]
-    sources = padded_list(operands, len(factors))
+    group, sources = Padded.of(stacks), padded_list(operands, len(factors))
     tables = {
-        "matrices": matrix_table(list(map(Padded, stacks)), len(sources)),
-        "tasks": task_table([1] * len(stacks)),
+        "matrices": group.matrix_table(batch, len(sources), len(operands) < len(stacks)),
+        "tasks": task_table(np.ones(len(stacks), int)),
     }
     constants = tuple(table_constant(f"{name} of {operands[0]}", x) for name, x in tables.items())
     kernel = SmallKernel(
         kind,
         dtype,
         matrices=batch * len(stacks),
-        longest_side=max(stack.longer for stack in stacks),
+        longest_side=int(np.max(group.sides)),
         buffers=len(sources) + len(factors),
-        bytes=sum(stack.bytes for stack in stacks) + sum(factor.bytes for factor in factors),
-        flops=sum(stack.product_flops(stack.shorter) for stack in stacks),
+        bytes=batch * group.elements * dtype.itemsize + sum(factor.bytes for factor in factors),
+        flops=batch * group.product_flops(dtype),
         keeps_signs=bool(stands_in),
     )
     reads = *(constant.name for constant in constants), *sources

@@ -1,20 +1,19 @@
 """The tables that tell our kernels where a group's matrices lie. Mirrors linalg/workspace.cuh."""
 
 from collections.abc import Sequence
-from math import prod
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Stack
+from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Kind, Stack, factor_sizes
 from tenferro_jax._plan.shapes import round_up
-from tenferro_jax._plan.tables import address, expand, records, starts_of
+from tenferro_jax._plan.tables import address, records, starts_of
 
 PANEL = 16  # columns
 THREADS = PANEL * PANEL
 
 _REGION = np.dtype([("offset", "u8"), ("pitch", "u4"), ("rows", "u4")])
-_SIZES = "batch", "rows", "columns", "is_adjoint", "panels"
+_SIZES = "batch", "rows", "columns", "is_adjoint", "panels", "unused"
 _MATRIX = np.dtype(
     [
         ("batch_stride", "u8"),
@@ -22,94 +21,101 @@ _MATRIX = np.dtype(
         ("source", "u8"),
         ("results", "u8", 3),
         *((x, "u4") for x in _SIZES),
-        ("totals", "u4", 3),
+        ("totals", "u4", 2),
         ("regions", _REGION, 5),
     ]
 )
 TASK = np.dtype([("matrix", "u4"), ("index", "u4")])
 
 
-class Padded(NamedTuple):
-    """One matrix as the kernels hold it."""
+class Padded:
+    """Matrices as the kernels hold them. The sides are numbers, or have one for each matrix."""
 
-    stack: Stack
+    def __init__(self, kind: Kind, rows: Any, columns: Any) -> None:
+        self.kind, self.given_sides = kind, (rows, columns)
+        self.shorter = np.minimum(rows, columns)
+        self.sides = (rows, columns) if kind == "qr" else (np.maximum(rows, columns), self.shorter)
+        least = PANEL if kind == "qr" else 2 * PANEL  # rotations need a pair of panels
+        self.padded_sides = np.maximum(round_up(np.array(self.sides), PANEL), least)
+        self.panels = self.padded_sides[1] // PANEL
+        self.regions, self.size = self._regions()
 
-    @property
-    def sides(self) -> tuple[int, int]:
-        stack = self.stack
-        return (stack.rows, stack.columns) if stack.kind == "qr" else (stack.longer, stack.shorter)
+    @classmethod
+    def of(cls, stacks: Sequence[Stack]) -> "Padded":
+        return cls(stacks[0].kind, *np.array([(x.rows, x.columns) for x in stacks]).T)
 
-    @property
-    def padded_sides(self) -> tuple[int, int]:
-        least = PANEL if self.stack.kind == "qr" else 2 * PANEL  # rotations need a pair of panels
-        rows, columns = (max(round_up(side, PANEL), least) for side in self.sides)
-        return rows, columns
-
-    @property
-    def panels(self) -> int:
-        return self.padded_sides[1] // PANEL
-
-    def regions(self, start: int = 0) -> tuple[list[tuple[int, int, int]], int]:
+    def _regions(self) -> tuple[list[Any], Any]:
         """Each region's offset, pitch and rows, in the order of `Matrix`, and where they end.
 
         The scalars come first.
         """
         rows, columns = self.padded_sides
-        end = start + PANEL + columns
+        end = PANEL + columns
 
-        def region(height: int, width: int, below: int = 0) -> tuple[int, int, int]:
+        def region(height: Any, width: Any, below: Any = 0) -> tuple[Any, Any, Any]:
             nonlocal end
-            pitch = height + below + PANEL  # for T, and to keep columns out of one cache set
-            end += pitch * width
-            return end - pitch * width, pitch, height
+            pitch = height + (below + PANEL)  # for T, and to keep columns out of one cache set
+            start, end = end, end + pitch * width
+            return start, pitch, height
 
-        reflectors, vectors = region(rows, columns), region(rows, min(rows, columns))
-        if self.stack.kind == "qr":
-            triangle, unused = region(columns, min(rows, columns)), (0, 0, 0)
+        shorter = np.minimum(rows, columns)
+        reflectors, vectors = region(rows, columns), region(rows, shorter)
+        if self.kind == "qr":
+            triangle, unused = region(columns, shorter), (0 * rows,) * 3
             return [reflectors, unused, vectors, unused, triangle], end
         offset, pitch, _ = triangle = region(columns, columns, below=columns)
         rotations = offset + columns, pitch, columns  # free once they have been sorted
         return [reflectors, region(columns, columns), vectors, rotations, triangle], end
 
+    def matrix_table(self, batch: int, first_result: int, is_packed: bool) -> np.ndarray:
+        """If `is_packed`, the matrices lie end to end in one buffer, and so does each factor.
+
+        Otherwise the list has a buffer for each stack, and from `first_result` one for each factor.
+        """
+        count, factors = len(self.size), FACTOR_COUNTS[self.kind]
+        if is_packed:
+            rows, columns = self.given_sides
+            sizes = batch * np.array([rows * columns, *factor_sizes(self.kind, rows, columns)])
+            buffers = np.array([0, *range(first_result, first_result + factors)])[:, None]
+            places = address(buffers, sizes.cumsum(axis=1) - sizes)
+        else:
+            every = np.arange(count)
+            results = first_result + factors * every + np.arange(factors)[:, None]
+            places = address(np.vstack([every, results]), 0)
+        starts = starts_of(self.size)
+        table = records(
+            _MATRIX,
+            count,
+            batch_stride=self.size.sum(),
+            scalars=starts,
+            source=places[0],
+            batch=batch,
+            rows=self.sides[0],
+            columns=self.sides[1],
+            is_adjoint=self.sides[0] != self.given_sides[0],
+            panels=self.panels,
+            totals=(batch * count, batch * (self.panels // 2).sum()),
+        )
+        table["results"][:, :factors] = places[1:].T
+        offsets, pitches, rows = np.array(self.regions).transpose(1, 2, 0)
+        regions = table["regions"]
+        regions["offset"], regions["pitch"], regions["rows"] = (
+            offsets + starts[:, None],
+            pitches,
+            rows,
+        )
+        return table
+
+    def product_flops(self, dtype: np.dtype) -> int:
+        """Of multiplying each matrix by a square one."""
+        return (8 if dtype.kind == "c" else 2) * int(np.multiply(*self.sides) @ self.shorter)
+
     @property
-    def size(self) -> int:
-        """In elements, for one matrix of the batch."""
-        return self.regions()[1]
+    def elements(self) -> int:
+        return int(np.dot(*self.sides))
 
 
-def _addresses(stacks: Sequence[Stack], first_result: int, is_packed: bool) -> np.ndarray:
-    """For each stack: that of its matrices, and those of three factors."""
-    count, every = FACTOR_COUNTS[stacks[0].kind], np.arange(len(stacks))[:, None]
-    if is_packed:
-        shapes = ([x.shape[1:], *(shape for shape, _ in x.factor_types())] for x in stacks)
-        sizes = stacks[0].batch * np.array([list(map(prod, row)) for row in shapes])
-        offsets = np.column_stack(list(map(starts_of, sizes.T)))
-        places = address([0, *range(first_result, first_result + count)], offsets)
-    else:
-        places = address(np.hstack([every, first_result + count * every + np.arange(count)]), 0)
-    return np.pad(places, [(0, 0), (0, 3 - count)])
-
-
-def matrix_table(group: Sequence[Padded], first_result: int, is_packed: bool = False) -> np.ndarray:
-    """If `is_packed`, the matrices lie end to end in one buffer, and so does each of the factors.
-
-    Otherwise the list has a buffer for each stack, and from `first_result` one for each factor.
-    """
-    stacks, panels = [matrix.stack for matrix in group], np.array([x.panels for x in group])
-    totals = stacks[0].batch * np.array([len(group), panels.sum(), (panels // 2).sum()])
-    addresses = _addresses(stacks, first_result, is_packed)
-    table, stride, start = [], sum(matrix.size for matrix in group), 0
-    for matrix, (source, *results) in zip(group, addresses.tolist(), strict=True):
-        stack, (regions, end) = matrix.stack, matrix.regions(start)
-        is_adjoint = matrix.sides != (stack.rows, stack.columns)
-        sizes = stack.batch, *matrix.sides, is_adjoint, matrix.panels
-        table.append((stride, start, source, results, *sizes, totals, regions))
-        start = end
-    return np.array(table, _MATRIX)
-
-
-def task_table(counts: Sequence[int]) -> np.ndarray:
+def task_table(counts: np.ndarray) -> np.ndarray:
     """Each matrix's first task, then each one's second, and so on."""
-    matrices, indices = expand(np.array(counts))
-    order = np.argsort(indices, kind="stable")
-    return records(TASK, matrix=matrices[order], index=indices[order])
+    indices, matrices = (np.arange(counts.max())[:, None] < counts).nonzero()
+    return records(TASK, len(indices), matrix=matrices, index=indices)

@@ -45,7 +45,7 @@ def program_of(tree: Tree, target: Target, may_reroot: bool = True) -> Builder:
         products = ((factor(a, b), factor(b, a)),)
         numbers[node] = builder.add(Value(orders[node], tree.dtypes[node], products))
     builder.stems = [
-        FusedStem(numbers[start], [[numbers[node] for node in run] for run in runs])
-        for start, runs in tree.stems
+        FusedStem(numbers[start], numbers[first], [[numbers[node] for node in run] for run in runs])
+        for start, first, runs in tree.stems
     ]
     return builder

@@ -1,8 +1,8 @@
 """From a network's program to its launches."""
 
 from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache
 
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.contraction.choose import estimated_seconds, plan_contraction
 from tenferro_jax._plan.contraction.eager import MOST_EAGER_STEPS
 from tenferro_jax._plan.network.carried_batch import carry_batch
@@ -13,7 +13,7 @@ from tenferro_jax._plan.steps import Constant, Plan, Step, short_type
 from tenferro_jax._plan.target import Target
 
 
-@lru_cache(maxsize=64)
+@planned.latest(64)
 def plan_network(network: Network, target: Target, is_eager: bool = False) -> Plan:
     if sum(len(value.products) for value in network.values) > MOST_EAGER_STEPS:
         is_eager = False

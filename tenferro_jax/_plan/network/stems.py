@@ -6,12 +6,13 @@ first, (X a) b = X (a b), for as long as the added flops cost less than the save
 """
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, reduce
+from functools import reduce
 from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
 
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.contraction.choose import estimated_seconds
 from tenferro_jax._plan.contraction.roofline import Roofline, gemm_rate, roofline
 from tenferro_jax._plan.network.tree import FusedStem, Legs, Tree
@@ -56,10 +57,10 @@ def with_fused_stems(tree: Tree, target: Target) -> Tree:
     for top, node, factors in _stems(tree):
         stem = None
         for run in planner.best_runs(node, [renamed[factor] for factor in factors]):
+            start, node = node, fused.join(node, reduce(fused.join, run))
             if len(run) > 1:
-                stem = stem or FusedStem(node, [])
+                stem = stem or FusedStem(start, node, [])
                 stem.runs.append(run)
-            node = fused.join(node, reduce(fused.join, run))
         fused.stems += [stem] if stem else []
         renamed[top] = node
     return fused
@@ -233,7 +234,7 @@ def _rough_seconds(sides: Sides, arithmetic: Arithmetic, target: Target) -> floa
     return LAUNCH_SECONDS + (memory**3 + (compute / _SHARE_OF_PEAK) ** 3) ** (1 / 3)
 
 
-@lru_cache(maxsize=4096)
+@planned.latest(4096)
 def _seconds(sides: Sides, arithmetic: Arithmetic, target: Target) -> float:
     """The planner's estimate. Axis orders are not known yet, so it is for a typical one."""
     batch, m, n, k = sides

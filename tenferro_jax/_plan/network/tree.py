@@ -15,9 +15,10 @@ Legs = dict[int, int]
 
 
 class FusedStem(NamedTuple):
-    """A large tensor, and the runs of its later factors that are multiplied together first."""
+    """The runs of a large tensor's factors that are multiplied together first."""
 
-    start: int
+    start: int  # the large tensor before the first run
+    first: int  # and after it
     runs: list[list[int]]
 
 

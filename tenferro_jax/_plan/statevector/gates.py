@@ -1,10 +1,10 @@
 """Planning two-wire gates: few passes, each over tiles that hold all its gates' wires."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 
 import numpy as np
 
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.statevector.fusing import GateWires
 from tenferro_jax._plan.statevector.passes import (
     Pass,
@@ -27,7 +27,7 @@ _LOOKAHEAD = 256  # gates
 _ENTRY = np.dtype([("matrix", "u4"), ("is_diagonal", "u1"), ("bits", "u1", 19)])
 
 
-@lru_cache(maxsize=256)
+@planned.latest(256)
 def plan_gates(
     gates: tuple[GateWires, ...], count: int, qubits: int, dtype: np.dtype, target: Target
 ) -> Plan:
@@ -52,7 +52,7 @@ def plan_gates(
     return Plan((step,), _tables(gates, passes, states, range(len(gates))))
 
 
-@lru_cache(maxsize=256)
+@planned.latest(256)
 def plan_undoing(
     gates: tuple[GateWires, ...], count: int, qubits: int, dtype: np.dtype, target: Target
 ) -> Plan:

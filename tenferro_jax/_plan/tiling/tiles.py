@@ -1,10 +1,10 @@
 """Choosing a tile, a box of the index space, and the order in which blocks cover the tiles."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 from math import gcd, inf, prod
 from typing import NamedTuple
 
+from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.problem import Axis
 from tenferro_jax._plan.shapes import ceil_div, round_up
 
@@ -46,7 +46,7 @@ def nearest_first(axes: Sequence[Axis], tensors: Iterable[int], among: Iterable[
     return sorted(among, key=distance)
 
 
-@lru_cache(maxsize=4096)
+@planned.latest(4096)
 def tile_extents(extent: int) -> tuple[int, ...]:
     """The lengths worth cutting an axis into: about a power of two, and leaving little over."""
     lengths = {1, extent} if extent <= _LONGEST_TILE else {1}

@@ -18,7 +18,7 @@ import numpy as np
 
 from tenferro_jax._runtime.libraries import driver
 from tenferro_jax.cuda._device.devices import DeviceInfo
-from tenferro_jax.cuda._device.driver import Event, attribute, cu, entered
+from tenferro_jax.cuda._device.driver import Event, cu, entered, memory_pool
 from tenferro_jax.cuda._device.pinned import PinnedPool
 from tenferro_jax.cuda._device.xla_stream import XlaStream, address_after_producer
 
@@ -96,7 +96,7 @@ class Copies:
             flags = driver().CUstream_flags.CU_STREAM_NON_BLOCKING
             _, highest = cu("cuCtxGetStreamPriorityRange")
             self._streams = [cu("cuStreamCreateWithPriority", flags, highest) for _ in range(4)]
-            self._pool = _staging_pool(info.ordinal)
+            self._pool = memory_pool(info.ordinal, _IDLE_STAGING_BYTES)
         self._uploads, self._snapshots, self._downloads, self._blocking = self._streams
         # What each stream's unfinished copies use, in order, whether or not a handle remains.
         self._in_flight: dict[int, deque[tuple[Event, Any]]] = {
@@ -237,19 +237,3 @@ class Copies:
         else:
             with ThreadPoolExecutor(threads) as pool:
                 list(pool.map(move, offsets, pieces))
-
-
-def _staging_pool(ordinal: int) -> Any:
-    if not attribute(ordinal, "MEMORY_POOLS_SUPPORTED"):
-        return None
-    api = driver()
-    properties = api.CUmemPoolProps()
-    properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = ordinal
-    pool, setting = cu("cuMemPoolCreate", properties), api.CUmemPool_attribute
-    idle_bytes = api.cuuint64_t(_IDLE_STAGING_BYTES)
-    cu("cuMemPoolSetAttribute", pool, setting.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, idle_bytes)
-    # Reusing a buffer that XLA's stream has yet to free would make a copy wait for that stream.
-    cu("cuMemPoolSetAttribute", pool, setting.CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0)
-    return pool

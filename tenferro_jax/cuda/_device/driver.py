@@ -31,6 +31,23 @@ def entered(context: Any) -> Iterator[None]:
         cu("cuCtxPopCurrent")
 
 
+def memory_pool(ordinal: int, idle_bytes: int) -> Any:
+    """For allocating in a stream's order, or None if the device cannot."""
+    if not attribute(ordinal, "MEMORY_POOLS_SUPPORTED"):
+        return None
+    api = driver()
+    properties = api.CUmemPoolProps()
+    properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = ordinal
+    pool, setting = cu("cuMemPoolCreate", properties), api.CUmemPool_attribute
+    kept = api.cuuint64_t(idle_bytes)
+    cu("cuMemPoolSetAttribute", pool, setting.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, kept)
+    # Reusing a buffer that another stream has yet to free would make this one wait for it.
+    cu("cuMemPoolSetAttribute", pool, setting.CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0)
+    return pool
+
+
 class Event:
     """The work that `stream` holds now. Make it with the stream's context current."""
 

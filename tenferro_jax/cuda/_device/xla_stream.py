@@ -27,7 +27,7 @@ def _plain_settings() -> Iterator[None]:
 
 
 @contextmanager
-def _without_mesh() -> Iterator[None]:
+def without_mesh() -> Iterator[None]:
     """A mesh that is set would claim a one-device program, and cannot be unset in a trace."""
     with jax.core.eval_context(), jax.set_mesh(None):
         yield
@@ -38,19 +38,19 @@ def row_by_row(x: Any) -> jax.Array:
     row_major = tuple(range(x.ndim))
     if x.ndim < 2 or x.format.layout.major_to_minor == row_major:
         return x
-    with _plain_settings(), _without_mesh():
+    with _plain_settings(), without_mesh():
         return jax.device_put(x, Format(Layout(row_major), x.sharding))
 
 
 @lru_cache(maxsize=256)
-@_without_mesh()
+@without_mesh()
 def _allocator(device: Any, shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], jax.Array]:
     call = jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(shape, dtype))
     return jax.jit(call, out_shardings=make_single_device_sharding(device)).lower().compile()
 
 
 @lru_cache(maxsize=256)
-@_without_mesh()
+@without_mesh()
 def _redefiner(device: Any, shape: tuple[int, ...], dtype: np.dtype) -> Callable[..., jax.Array]:
     array = jax.ShapeDtypeStruct(shape, dtype, sharding=make_single_device_sharding(device))
     call = jax.ffi.ffi_call(_TARGET, array, input_output_aliases={0: 0})

@@ -4,10 +4,12 @@ It changes the whole process, so cuda/test_mock.py starts one for it.
 """
 
 import ctypes
+import hashlib
 import os
 import re
 import threading
 from ctypes import CFUNCTYPE, c_int, c_void_p, py_object
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +17,8 @@ from unittest import mock
 
 from jax.extend.mlir import ir
 
+from tenferro_jax._runtime.compiler import Cubin
+from tests.support import shim
 from tests.support.mock_cuda import HERE, build_library, compile_cxx
 
 LIBRARY = Path(os.environ["TENFERRO_MOCK_CUDA"])
@@ -47,6 +51,12 @@ def _built_for_host(number):
 
 @CFUNCTYPE(None, c_int, c_void_p, c_void_p)
 def _launch(number, config, parameters):
+    _, source, _ = _kernels[number]
+    if not isinstance(source, str):  # one of ours, which the shim runs
+        x, y, *_, shared_bytes = (ctypes.c_uint * 7).from_address(config)
+        launch = replace(source, grid=(x, y, 1), shared_bytes=shared_bytes)
+        with _building:
+            return shim.launch_raw(launch, c_void_p(parameters), [0, 2**64 - 1])
     with _building:
         library = _built_for_host(number)
     library.launch(c_void_p(config), c_void_p(parameters))
@@ -67,6 +77,22 @@ def _remember_sources(programs):
         return image
 
     programs.Source.for_arch = remembering
+
+
+def _leave_to_the_shim(link):
+    """For direct launches. A kernel's source stands in for its cubin."""
+    load = link.Link.load
+
+    def remembering(self, launch, arch):
+        _kernels.append((stand_in_cubin(launch.source).image, launch, launch.name))
+        return load(self, launch, arch)
+
+    def stand_in_cubin(source, *_):
+        digest = hashlib.sha256(source.encode()).hexdigest()
+        return Cubin(digest, digest.encode())
+
+    link.Link.load, link.cubin_for = remembering, stand_in_cubin
+    link.compile_in_background = lambda *_: None
 
 
 def _register_on_cpu(jax, module):
@@ -90,6 +116,7 @@ def pytest_sessionstart():
     from tenferro_jax._runtime import _ffi, calls, device
     from tenferro_jax.cuda._device import copies as _copies
     from tenferro_jax.cuda._device import devices as _devices
+    from tenferro_jax.cuda._direct import link as _link
     from tenferro_jax.cuda._kernel import primitive as _primitive
     from tenferro_jax.cuda._kernel import programs as _programs
 
@@ -102,6 +129,8 @@ def pytest_sessionstart():
     calls.load_cublas = lambda: None
     _devices.local_gpus = lambda: cpus
     _copies.address_after_producer = lambda x, _: _ffi.dlpack_address(x.__dlpack__())
+    _link.address_after_producer = _copies.address_after_producer
+    _leave_to_the_shim(_link)
     mlir.register_lowering(_primitive.kernel_p, _primitive._on_cuda, "cpu")
     _register_on_cpu(jax, _ffi)
     _remember_sources(_programs)

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -107,7 +108,7 @@ def run_step(step, buffers):
     if step.overwrites:
         writes[0].array[:] = np.asarray(buffers[step.overwrites])
     if is_generated(step.kernel):
-        _launch(launch_of(step.kernel), reads + writes)
+        run_launch(launch_of(step.kernel), reads + writes)
     else:
         _LIBRARIES[type(step.kernel)](
             step.kernel, *([x.array for x in xs] for xs in (reads, writes))
@@ -122,31 +123,32 @@ def _on_lapack(step, buffers):
     return call_library(step, buffers)
 
 
-def _launch(launch, buffers):
+def launch_raw(launch, parameters, ends):
+    """`parameters` are as cuLaunchKernel takes them. `ends` has those of each buffer in turn."""
     launcher = _launcher()
     entry = f'extern "C" void entry(void** parameters) {{ shim_call({launch.name}, parameters); }}'
     assert current_target().blocks_per_sm(launch.threads, launch.shared_bytes, registers=1)
     # The launcher has loaded the C library already, and linking to it takes a third of the time.
     bare = ["-nostdlib"] if sys.platform == "linux" else []
-    kernel = ctypes.CDLL(
-        _build(f'#include "core/hardware.cuh"\n{launch.source}{entry}', *bare)
-    ).entry
+    kernel = _loaded(_build(f'#include "core/hardware.cuh"\n{launch.source}{entry}', *bare)).entry
+    ranges = (ctypes.c_void_p * len(ends))(*ends), len(ends) // 2
+    shape = *launch.grid[:2], launch.threads, launch.shared_bytes
+    with _launching:
+        failure = launcher(kernel, parameters, *ranges, *shape)
+    assert failure is None, failure.decode()
+
+
+_loaded, _launching = cache(ctypes.CDLL), threading.Lock()
+
+
+def run_launch(launch, buffers):
     # As in the handler, the addresses lie side by side, so the last parameter may be an array.
     addresses = np.array([buffer.address if buffer else 0 for buffer in buffers], np.uintp)
     constants = [ctypes.create_string_buffer(constant) for constant in launch.constants]
     values = [addresses[i:].ctypes.data for i in range(len(buffers))]
     values += map(ctypes.addressof, constants)
     ends = [end for b in buffers if b for end in (b.address, b.address + b.array.nbytes)]
-    failure = launcher(
-        kernel,
-        (ctypes.c_void_p * len(values))(*values),
-        (ctypes.c_void_p * len(ends))(*ends),
-        len(ends) // 2,
-        *launch.grid[:2],
-        launch.threads,
-        launch.shared_bytes,
-    )
-    assert failure is None, failure.decode()
+    launch_raw(launch, (ctypes.c_void_p * len(values))(*values), ends)
 
 
 def _sort(_, reads, writes):

@@ -1,0 +1,103 @@
+"""The blocks that some legs allow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tenferro_jax._plan.cache import planned
+from tenferro_jax._plan.tables import Table, distinct_rows, join, positions_among
+from tenferro_jax.sparse._legs import ChargeRule, Leg, flows_of
+from tenferro_jax.sparse._structure import Structure, check_block_count
+from tenferro_jax.sparse._symmetry import (
+    Charge,
+    Flow,
+    Symmetry,
+    moduli,
+    parse_charge,
+    reduced,
+    total_charge,
+)
+
+_OP = "sparse.structure"
+_MOST_SUMS = 1 << 24  # of the charges that some legs can reach, with those of one more
+
+
+def structure(legs: Sequence[Leg], charge: Any = 0) -> Structure:
+    """Every block in which the plain legs' charges, less the dual legs', sum to `charge`.
+
+    For a product of groups the charge is a tuple, or 0 for the neutral one.
+    """
+    if not isinstance(legs, Sequence) or not all(isinstance(leg, Leg) for leg in legs):
+        raise TypeError(f"{_OP}: legs must be a list of sparse.Leg, got {legs!r}")
+    symmetry = legs[0].symmetry if legs else "U1"
+    if others := [leg.symmetry for leg in legs if leg.symmetry != symmetry]:
+        raise ValueError(
+            f"{_OP}: the legs must share a symmetry, got {symmetry!r} and {others[0]!r}"
+        )
+    if type(charge) is int and charge == 0:
+        charge = total_charge(symmetry)
+    charge = parse_charge(_OP, "charge", symmetry, charge)
+    return whole_structure(ChargeRule(symmetry, tuple(legs), charge))
+
+
+@planned
+def whole_structure(rule: ChargeRule) -> Structure:
+    return Structure.with_rule(rule, _allowed(rule.symmetry, flows_of(rule.legs), rule.charge))
+
+
+@planned
+def _allowed(symmetry: Symmetry, legs: tuple[Flow, ...], charge: Charge) -> Table:
+    """It counts the keys before it lists any, and then follows only those that can be completed."""
+    if not legs:
+        return Table(np.zeros((int(charge == total_charge(symmetry)), 0)))
+    total = np.reshape(charge, (1, -1))
+    flows = [leg.array(symmetry) for leg in legs]
+    candidates = _within_reach(symmetry, flows, total)
+    # The leg with the most sectors comes last, since the others leave it one charge to look up.
+    *order, last = sorted(range(len(legs)), key=lambda axis: len(candidates[axis]))
+
+    sums, successors = 0 * total, []
+    for axis in order:
+        steps = flows[axis][candidates[axis]]
+        if (count := len(sums) * len(steps)) > _MOST_SUMS:
+            raise ValueError(
+                f"{_OP}: the legs have so many sectors that {count:,} sums of their charges would "
+                f"have to be tried, and the limit is {_MOST_SUMS:,}. Use fewer sectors."
+            )
+        shape = len(sums), len(steps)
+        following = reduced(symmetry, sums[:, None] + steps).reshape(count, total.size)
+        sums, numbers = distinct_rows(following)
+        successors.append(numbers.reshape(shape))
+    closing = positions_among(reduced(symmetry, total - sums), reduced(symmetry, flows[last]))
+
+    ways = [1.0 * (closing >= 0)]  # to complete a key from each sum
+    for after in reversed(successors):
+        ways.insert(0, ways[0][after].sum(axis=1))
+    check_block_count(ways[0].sum(), f"{_OP}: the legs allow")
+
+    states, trail = np.flatnonzero(ways[0]), []
+    for axis, after, counts in zip(order, successors, ways[1:], strict=True):
+        before, sector = np.nonzero(counts[after])
+        parent, step = join(states, before)
+        states = after[before, sector][step]
+        trail.append((axis, parent, candidates[axis][sector[step]]))
+    keys, rows = np.empty((len(states), len(legs)), np.int64), np.arange(len(states))
+    keys[:, last] = closing[states]
+    for axis, parent, sector in reversed(trail):
+        keys[:, axis], rows = sector[rows], parent[rows]
+    return Table(distinct_rows(keys)[0])
+
+
+def _within_reach(
+    symmetry: Symmetry, flows: Sequence[np.ndarray], total: np.ndarray
+) -> list[np.ndarray]:
+    """For each leg, the sectors whose U(1) charges the other legs' extremes can make up for."""
+    if not all(map(len, flows)):
+        return [np.arange(0)] * len(flows)
+    lows, highs = [x.min(axis=0) for x in flows], [x.max(axis=0) for x in flows]
+    most, least, is_cyclic = total - sum(lows), total - sum(highs), np.array(moduli(symmetry)) > 0
+    return [
+        np.flatnonzero(((x - low <= most) & (x - high >= least) | is_cyclic).all(axis=1))
+        for x, low, high in zip(flows, lows, highs, strict=True)
+    ]

@@ -1,0 +1,196 @@
+"""A contraction of two block tensors as one grouped product, with copies round it where needed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tenferro_jax._plan.problem import LHS, OUT, RHS, Labels
+from tenferro_jax._plan.tuning import SparseModel
+from tenferro_jax.sparse._plan.layouts import (
+    Axes,
+    Keys,
+    Layout,
+    PerBlock,
+    SizedSide,
+    copied,
+    end_to_end,
+    extents_of,
+    gathered,
+)
+from tenferro_jax.sparse._plan.matching import (
+    BATCH,
+    MATRIX_SIDES,
+    MOST_UNFUSED_PAIRS,
+    Matching,
+    match_blocks,
+    match_coupled,
+    meeting,
+)
+from tenferro_jax.sparse._plan.steps import Entrywise, Multiply, Recipe
+from tenferro_jax.sparse._structure import check_size
+
+
+class LaidOut(NamedTuple):
+    """A tensor on its way through a recipe."""
+
+    buffer: int
+    keys: Keys
+    layout: Layout
+
+
+class _Orientation(NamedTuple):
+    is_transposed: bool
+    is_in_place: bool
+
+
+class _Option(NamedTuple):
+    seconds: float
+    matching: Matching
+    sides: list[SizedSide]
+    extents: np.ndarray  # m, n and k of each product
+    batches: np.ndarray | None
+    orientations: list[_Orientation]  # of lhs, rhs and the result
+
+
+def contracted(
+    recipe: Recipe,
+    operands: tuple[LaidOut, LaidOut],
+    out: Labels,
+    is_last: bool,
+    axes: Axes,
+    model: SparseModel,
+) -> LaidOut:
+    """Every label is in two of the three tensors at least. The last result's keys are in order."""
+    lhs, rhs = operands
+    larger = lhs if lhs.layout.size >= rhs.layout.size else rhs
+    summed = tuple([x for x in larger.keys.labels if x not in out])
+    pattern = lhs.keys, rhs.keys, summed, out
+    met = meeting(*pattern)
+    if model.is_eager and met.sides[BATCH].labels and not summed:
+        return _entry_by_entry(recipe, operands, match_blocks(*pattern, False, is_last), axes)
+
+    options = []
+    if met.pairs <= MOST_UNFUSED_PAIRS:
+        options.append(_weighed(match_blocks(*pattern, False, is_last), operands, axes, model))
+    if not options or _may_be_beaten(options[0], operands, model):
+        # Zeros for absent blocks could turn a derivative that is finite into NaN.
+        fused = match_coupled(*pattern, is_last) if model.is_eager else None
+        options.append(
+            _weighed(fused or match_blocks(*pattern, True, is_last), operands, axes, model)
+        )
+    return _multiplied(recipe, operands, min(options, key=lambda option: option.seconds), axes)
+
+
+def _may_be_beaten(apart: _Option, operands: tuple[LaidOut, LaidOut], model: SparseModel) -> bool:
+    """By fused matrices, which need the same arithmetic and as a rule three copies."""
+    if apart.seconds <= model.negligible or not model.is_eager:
+        return apart.seconds > model.negligible
+    moved = sum(x.layout.size for x in operands) + _result_size(apart.matching, apart.sides)
+    work = np.multiply.reduce(apart.extents, dtype=float) * (
+        1 if apart.batches is None else apart.batches
+    )
+    least = 3 * model.launch + model.moved_element * moved + model.multiply_add * work.sum()
+    return apart.seconds - least > model.negligible
+
+
+def _orientation(
+    matching: Matching, tensor: int, order: Labels | None, innermost: int | None, axes: Axes
+) -> _Orientation:
+    """A copy keeps the `innermost` label so, and then moves long runs."""
+    sides = [matching.sides[i] for i in MATRIX_SIDES[tensor]]
+    batch, rows, columns = ([x for x in side.labels if not axes[x].is_unit] for side in sides)
+    if not (sides[1].is_fused or sides[2].is_fused):
+        for is_transposed, labels in enumerate([rows + columns, columns + rows]):
+            if order == (*batch, *labels):
+                return _Orientation(bool(is_transposed), True)
+    return _Orientation(innermost in rows, False)
+
+
+def _weighed(
+    matching: Matching, operands: tuple[LaidOut, LaidOut], axes: Axes, model: SparseModel
+) -> _Option:
+    sides = [side.sized(axes) for side in matching.sides]
+    batches, *each = (x.sizes[groups] for x, groups in zip(sides, matching.groups, strict=True))
+    out = tuple([x for x in matching.result.labels if not axes[x].is_unit])
+    orders = [(x.layout.order, next(iter(x.layout.strides), None)) for x in operands]
+    orders.append((out, out[-1] if out else None))
+    orientations = [_orientation(matching, t, *orders[t], axes) for t in (LHS, RHS, OUT)]
+
+    extents, tile = np.array(each), np.array(model.tile)[:, None]
+    work = np.multiply.reduce(np.ceil(extents / tile) * tile)
+    is_dense = len(work) and work.min() == work.max() and (extents == extents[:, :1]).all()
+    if is_dense and not model.is_eager:  # `contract` takes it, which pads nothing
+        seconds = model.multiply_add * batches.sum() * extents[:, 0].prod(dtype=float)
+    else:
+        seconds = batches @ (model.job + model.multiply_add * work)
+    for tensor, orientation in enumerate(orientations):
+        if not orientation.is_in_place:
+            size = _result_size(matching, sides) if tensor == OUT else operands[tensor].layout.size
+            seconds += model.launch + model.moved_element * size
+    has_batch = bool(matching.sides[BATCH].labels)
+    return _Option(seconds, matching, sides, extents, batches if has_batch else None, orientations)
+
+
+def _result_size(matching: Matching, sides: list[SizedSide]) -> float:
+    groups = matching.matrices[OUT].groups
+    batch, m, n = (side.sizes[each] for side, each in zip(sides, groups, strict=False))
+    return float(1.0 * batch * m @ n)
+
+
+def _as_matrices(option: _Option, tensor: int, extents: PerBlock) -> tuple[Layout, np.ndarray]:
+    """Also where each matrix starts."""
+    order = [0, 2, 1] if option.orientations[tensor].is_transposed else [0, 1, 2]
+    order = order[option.batches is None :]
+    sides = [option.sides[MATRIX_SIDES[tensor][i]] for i in order]
+    return gathered(extents, option.matching.matrices[tensor].in_order(order), sides)
+
+
+def _multiplied(
+    recipe: Recipe, operands: tuple[LaidOut, LaidOut], option: _Option, axes: Axes
+) -> LaidOut:
+    matching, buffers, starts = option.matching, [], []
+    for tensor, (buffer, _, layout) in enumerate(operands):
+        layout = layout.of(matching.blocks[tensor])
+        own = layout.offsets
+        if not option.orientations[tensor].is_in_place:
+            matrices, own = _as_matrices(option, tensor, layout.extents)
+            buffer = copied(recipe, buffer, layout, matrices)
+        buffers.append(buffer)
+        starts.append(own)
+
+    keys = matching.result
+    if option.orientations[OUT].is_in_place:
+        result = end_to_end(keys, axes)
+        starts.append(result.offsets)
+    else:
+        check_size([axes[label] for label in keys.labels], keys.indices.values)
+        result, own = _as_matrices(option, OUT, extents_of(keys, axes))
+        starts.append(own)
+
+    extents = option.extents
+    offsets = np.array([x[products] for x, products in zip(starts, matching.products, strict=True)])
+    lhs_flipped, rhs_flipped, is_swapped = (x.is_transposed for x in option.orientations)
+    transposed = lhs_flipped, rhs_flipped
+    if is_swapped:  # the transposed product
+        buffers, transposed = buffers[::-1], (not rhs_flipped, not lhs_flipped)
+        extents, offsets = extents[[1, 0, 2]], offsets[[1, 0, 2]]
+    step = Multiply(
+        buffers[0], buffers[1], extents, offsets, option.batches, transposed, result.size
+    )
+    return LaidOut(recipe.add(step), keys, result)
+
+
+def _entry_by_entry(
+    recipe: Recipe, operands: tuple[LaidOut, LaidOut], matching: Matching, axes: Axes
+) -> LaidOut:
+    """Where nothing is summed, as in scaling a leg. As products, the matrices would be tiny."""
+    result = end_to_end(matching.result, axes)
+    factors = [
+        copied(recipe, buffer, layout.of(blocks).of(products), result)
+        for (buffer, _, layout), blocks, products in zip(
+            operands, matching.blocks, matching.products, strict=False
+        )
+    ]
+    return LaidOut(
+        recipe.add(Entrywise(factors[0], factors[1], "multiply")), matching.result, result
+    )

@@ -1,0 +1,275 @@
+"""The Krylov solvers against dense decompositions, on arrays and on block tensors."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+from tenferro_jax import krylov, sparse
+from tenferro_jax.krylov import _lanczos
+from tenferro_jax.sparse import BlockTensor, Leg
+from tests.support.backends import eagerly_on_kernels, lowered_for_cuda
+from tests.support.reference import assert_close, random
+
+both_modes = pytest.mark.parametrize("mode", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+
+def hermitian(rng, side, dtype="complex128"):
+    a = random(rng, (side, side), dtype)
+    return a + a.conj().T
+
+
+def times(a):
+    return lambda x: jnp.matmul(a, x, precision="highest")
+
+
+def lowest(a, start, **options):
+    return krylov.eigsh(times(a), start, **options)
+
+
+def evolved(a, start, t, **options):
+    return krylov.expm_multiply(times(a), start, t, **options)
+
+
+def dense_lowest(a, start):
+    w, v = jnp.linalg.eigh(a)
+    overlap = jnp.vdot(v[:, 0], start)
+    return w[0], v[:, 0] * overlap / abs(overlap)
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_the_lowest_pair_is_found_through_restarts(rng, mode, dtype):
+    a, start, eps = hermitian(rng, 150, dtype), random(rng, (150,), "float32"), np.finfo(dtype).eps
+    value, vector, residual = jax.device_get(mode(lowest)(a, start))
+    assert_close((value, vector), jax.device_get(dense_lowest(a, start)), 500 * eps)
+    assert residual < 100 * eps * abs(value) > np.linalg.norm(a @ vector - value * vector)
+
+
+@both_modes
+def test_steps_alone_give_the_best_vector_of_that_space_and_its_residual(rng, mode):
+    a, start = hermitian(rng, 40), random(rng, (40,))
+    value, vector, residual = mode(partial(lowest, steps=5))(a, start)
+    space = np.linalg.qr(np.transpose([np.linalg.matrix_power(a, i) @ start for i in range(5)]))[0]
+    assert value == pytest.approx(np.linalg.eigvalsh(space.conj().T @ a @ space)[0], 1e-12)
+    assert residual == pytest.approx(np.linalg.norm(a @ vector - value * vector), 1e-12)
+    assert np.vdot(start, vector) == pytest.approx(abs(np.vdot(start, vector)))
+
+
+@pytest.mark.parametrize("solve", [krylov.eigsh, partial(krylov.expm_multiply, t=-1j)])
+def test_steps_bound_the_products(rng, solve):
+    a, seen = hermitian(rng, 40), []
+    solve(lambda x: seen.append(x) or a @ x, random(rng, (40,)), steps=7)
+    assert len(seen) == 7
+
+
+@both_modes
+def test_an_invariant_subspace_ends_the_iteration(mode):
+    a = np.diag([-5.0, 0, 1, 2, 3, 4])
+
+    def solved(start):
+        return [lowest(a, start, steps=n) for n in (None, 5)], evolved(a, start, 0.5).vector
+
+    solve = mode(solved)
+    for start, index in ([0, 0, 3.0, 0, 4, 0], 2), ([0, -2.0, 0, 0, 0, 0], 1):
+        pairs, exponential = jax.device_get(solve(np.array(start)))
+        for value, vector, residual in pairs:
+            assert value == pytest.approx(a[index, index]) and residual < 1e-15
+            assert_close(vector, np.sign(start[index]) * np.eye(6)[index])
+        assert_close(exponential, np.exp(0.5 * a.diagonal()) * start)
+
+
+@pytest.mark.slow
+@both_modes
+def test_the_exponential_is_right_at_long_times_and_any_scale(rng, mode):
+    a, start, evolve = hermitian(rng, 80), random(rng, (80,)), mode(evolved)
+    w, v = np.linalg.eigh(a)
+    for t, scale in (0j, 1), (-0.01j, 1), (-30j, 1), (-20 + 1j, 1), (-1j, 1e-120), (2 + 0j, 1e120):
+        found, error = jax.device_get(evolve(a * scale, start / scale, t / scale))
+        assert_close(found, v @ (np.exp(t * w) * (v.conj().T @ start)) / scale, 1e-12)
+        assert error < 1e-11
+    assert not evolve(a, 0 * start, 1j).vector.any()
+
+
+@pytest.mark.parametrize(
+    "options", [{"steps": 22}, {"tol": 1e-5}, {"steps": 6, "tol": 1e-8}], ids=str
+)
+def test_the_exponentials_estimate_bounds_its_error(rng, options):
+    a, start = hermitian(rng, 80), random(rng, (80,))
+    found, estimate = evolved(a, start, -0.4j, **options)
+    error = np.linalg.norm(found - scipy.linalg.expm(-0.4j * a) @ start) / np.linalg.norm(start)
+    assert error <= estimate <= min(100 * error, options.get("tol", 1))
+
+
+LEG = Leg({0: 4, 1: 7, 2: 3})
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("mode", "runner"),
+    [(lambda f: f, nullcontext), (lambda f: f, eagerly_on_kernels), (jax.jit, nullcontext)],
+    ids=["eager", "kernels", "jit"],
+)
+def test_a_block_tensor_stands_for_every_block_that_its_legs_allow(rng, mode, runner):
+    structure = sparse.structure([LEG, LEG.conj()])
+    mask = np.asarray(BlockTensor(np.ones(structure.size), structure).todense()).reshape(-1) > 0
+    a = hermitian(rng, LEG.size**2) * np.outer(mask, mask)
+    legs = [LEG, LEG.conj(), LEG.conj(), LEG]
+    h = BlockTensor.from_dense(a.reshape((LEG.size,) * 4), sparse.structure(legs))
+    one = BlockTensor(random(rng, (16,)), sparse.structure([Leg({0: 4}), Leg({0: 4}, True)]))
+    embedding = BlockTensor.from_dense(np.eye(14, 4), sparse.structure([LEG, one.legs[1]]))
+    start = sparse.einsum("ai,ij,bj->ab", embedding, one, embedding.conj())
+    assert len(start.structure.keys) == 1
+
+    def solve(h, start):
+        matvec = partial(sparse.tensordot, h)
+        pair = krylov.eigsh(matvec, start, steps=10, tol=1e-6)
+        return pair.value, pair.vector, krylov.expm_multiply(matvec, start, -0.1j).vector
+
+    with runner():
+        value, vector, later = mode(solve)(h, start)
+        vector, later, flat = (np.ravel(x.todense()) for x in (vector, later, start))
+    expected = dense_lowest(a, flat)
+    assert value == pytest.approx(float(expected[0]), 1e-9)
+    assert_close(vector, np.asarray(expected[1]), 1e-4)
+    assert_close(later, scipy.linalg.expm(-0.1j * a) @ flat, 1e-12)
+
+
+def family(rng, dtype):
+    """Hermitian matrices as a function of two real parameters, and a start."""
+    a, b, c = (hermitian(rng, 12, dtype) for _ in range(3))
+    return lambda p: a + p[0] * b + jnp.sin(p[1]) * c, random(rng, (12,), dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_the_eigenpairs_derivatives_are_the_dense_ones(rng, dtype):
+    (matrix, start), weights, p = family(rng, dtype), random(rng, (12,), dtype), np.array([0.3, 1])
+
+    def loss(solve, p):
+        value, vector = solve(matrix(p), start + p[0] * weights)[:2]
+        return value + jnp.sum(weights * vector).real ** 2
+
+    for derivative in jax.grad, jax.jacfwd, jax.hessian:
+        found, expected = (jax.jit(derivative(partial(loss, x)))(p) for x in (lowest, dense_lowest))
+        assert_close(np.asarray(found), np.asarray(expected), 1e-10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "t"), [("float64", -0.7), ("complex128", -1j)])
+def test_the_exponentials_derivatives_are_the_dense_ones(rng, dtype, t):
+    (matrix, start), weights = family(rng, dtype), random(rng, (12,), dtype)
+
+    def loss(solve, p):
+        return jnp.sum(weights * solve(matrix(p), start + p[0] * weights, t * p[2])[0]).real
+
+    def dense(a, start, t):
+        return (jax.scipy.linalg.expm(t * a) @ start,)
+
+    p = np.array([[0.3, 1, 1], [0, 2, 0.1]])
+    for derivative in jax.grad, jax.jacfwd:
+        each = (jax.jit(jax.vmap(derivative(partial(loss, x))))(p) for x in (evolved, dense))
+        assert_close(*map(np.asarray, each), 1e-10)
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        jax.eval_shape(jax.hessian(partial(loss, evolved)), p[0])
+
+
+@pytest.mark.slow
+def test_a_derivative_that_leaves_the_starts_subspace_is_resolved():
+    def amplitude(coupling):
+        a = jnp.array([[0, coupling], [coupling, 90.0]])
+        return evolved(a, np.array([1.0, 0]), -1j).vector[1].real
+
+    assert jax.grad(amplitude)(0.0) == pytest.approx((np.cos(90) - 1) / 90, 1e-10)
+
+
+@pytest.mark.slow
+def test_a_derivative_that_does_not_exist_or_has_not_converged_is_nan(rng):
+    (matrix, start), p = family(rng, "float64"), np.zeros(2)
+    assert np.isnan(jax.grad(lambda p: lowest(matrix(p), start, steps=4).value)(p)).all()
+    assert np.isnan(jax.grad(lambda t: evolved(matrix(p), start, t, steps=4).vector[0])(1.0))
+
+    def degenerate(x):
+        return lowest(jnp.diag(jnp.array([x, 0, 1])), np.ones(3)).vector[0]
+
+    assert np.isnan(jax.grad(degenerate)(0.0))
+
+
+@pytest.mark.slow
+def test_under_vmap_and_shard_map_and_for_cuda(rng):
+    stack = np.stack([hermitian(rng, 30, "float64") for _ in range(2 * jax.device_count())])
+    start, mesh = np.ones(30), jax.make_mesh((jax.device_count(),), ("x",), (AxisType.Auto,))
+
+    @jax.vmap
+    def both(a):
+        return lowest(a, start).value, evolved(a, start, 0.1).vector
+
+    expected = np.linalg.eigvalsh(stack)[:, 0], scipy.linalg.expm(0.1 * stack) @ start
+    sharded = jax.shard_map(both, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    assert_close(jax.device_get(jax.jit(sharded)(stack)), expected, 1e-12)
+    gradient = jax.grad(lambda x: sum(y.sum() for y in sharded(x)))
+    assert "stablehlo.while" in lowered_for_cuda(gradient, stack)
+
+
+FAILURES = [
+    (np.triu(np.ones((9, 9))), np.ones(9), ValueError, "must be Hermitian"),
+    (np.diag([np.nan, *range(8)]), np.ones(9), FloatingPointError, "infinity or NaN"),
+    (np.eye(9), np.zeros(9), ValueError, "finite and not zero"),
+]
+
+
+@pytest.mark.parametrize("steps", [None, 4])
+def test_a_failure_raises_or_under_jit_is_nan(steps):
+    jitted = jax.jit(lambda a, x: (lowest(a, x, steps=steps), evolved(a, x, 1.0, steps=steps)))
+    for a, start, error, message in FAILURES:
+        with pytest.raises(error, match=message):
+            lowest(a, start, steps=steps)
+        pair, exponential = jitted(a, start)
+        assert all(np.isnan(x).all() for x in pair)
+        if start.any():
+            with pytest.raises(error, match=message):
+                evolved(a, start, 1.0, steps=steps)
+            assert all(np.isnan(x).all() for x in exponential)
+
+
+def test_one_that_gives_up_says_so(rng, monkeypatch):
+    monkeypatch.setattr(_lanczos, "MOST_PRODUCTS", 30)
+    a, start = hermitian(rng, 200), random(rng, (200,))
+    for solve in lowest, partial(evolved, t=-50j):
+        with pytest.raises(RuntimeError, match="has not converged"):
+            solve(a, start)
+        assert np.isnan(jax.jit(solve)(a, start).vector).all()
+
+
+ONE_BLOCK = BlockTensor.from_blocks({(0,): np.ones(2)})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: krylov.eigsh(np.eye(2), np.ones(2)), "matvec must be a function"),
+        (lambda: lowest(np.eye(2), np.ones(2, int)), "start must have one of the dtypes"),
+        (lambda: lowest(np.eye(0), np.ones(0)), "start must have an element"),
+        (lambda: lowest(np.ones((3, 2)), np.ones(2)), r"keep the shape of start, \(2,\)"),
+        (lambda: lowest(np.eye(2), np.ones(2), steps=0), "steps must be at least 1"),
+        (lambda: lowest(np.eye(2), np.ones(2), steps=1, tol=0.1), "steps must be at least 2"),
+        (lambda: lowest(np.eye(2), np.ones(2), steps=5000), "Give tol instead"),
+        (lambda: lowest(np.eye(2), np.ones(2), tol=0), "between 0 and 1"),
+        (lambda: evolved(np.eye(2), np.ones(2), np.ones(2)), "t must be a scalar"),
+        (lambda: evolved(np.eye(2), np.ones(2), np.inf), "t must be finite"),
+        (
+            lambda: krylov.eigsh(lambda _: BlockTensor.from_blocks({(1,): np.ones(2)}), ONE_BLOCK),
+            "blocks that start lacks",
+        ),
+        (lambda: krylov.eigsh(BlockTensor.todense, ONE_BLOCK), "must be a BlockTensor"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
