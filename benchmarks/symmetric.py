@@ -27,8 +27,13 @@ from examples import symmetric_dmrg as dmrg
 from tenferro_jax import sparse
 from tenferro_jax._plan.cache import planned
 from tenferro_jax.sparse import BlockTensor
+from tenferro_jax.sparse._allowed import whole_structure
+from tenferro_jax.sparse._charges import structure_of_sum
+from tenferro_jax.sparse._plan.splitting import bond_matrices
+from tenferro_jax.sparse._run import _prepared
 
 _THREAD_COUNTS = 1, 4, 16
+_SIZED_PLANNERS = _prepared, bond_matrices, structure_of_sum, whole_structure
 
 at_most = partial(Bar, is_floor=False)
 Lines = Iterator[str | Bar]
@@ -136,26 +141,31 @@ class Updates(NamedTuple):
     """The seconds of an update's parts."""
 
     known: dict[str, float]
-    new_sizes: dict[str, float]
-    new_sectors: dict[str, float]  # with no plan kept at all
+    new_sizes: dict[str, float]  # in known sectors
+    new_state: dict[str, float]  # of which the truncation keeps other sectors too
+    no_plans: dict[str, float]
     tenpy: float
 
 
 def _updates(model: Model, bond: int, seeds: int = 4) -> Generator[str | Bar, None, Updates]:
     centre = Centre(model, bond)
     energies, _ = centre.run()
-    new_sizes, known, new_sectors = [], [], []
+    known, new_sizes, new_state, no_plans = [], [], [], []
     for seed in range(1, seeds):
         other = Centre(model, bond, seed=seed)
+        new_state.append(other.run()[1])
+        known += [other.run()[1] for _ in range(5)]
+        planned.forget(*_SIZED_PLANNERS)
         new_sizes.append(other.run()[1])
-        known += [other.run()[1] for _ in range(3)]
     for _ in range(3):
         planned.clear()
-        new_sectors.append(centre.run()[1])
+        no_plans.append(centre.run()[1])
     expected, theirs, threads = _tenpy_updates(centre)
-    found = Updates(_medians(known), _medians(new_sizes), _medians(new_sectors), theirs)
+    found = Updates(*map(_medians, (known, new_sizes, new_state, no_plans)), theirs)
     yield f"lattice {model.lattice}, bond {bond}: TeNPy {1e3 * theirs:.1f} ms on {threads} threads"
-    yield from (f"  {name}: {_in_ms(x)}" for name, x in zip(found._fields, found[:3], strict=False))
+    yield from (
+        f"  {name}: {_in_ms(x)}" for name, x in zip(found._fields, found[:-1], strict=False)
+    )
     yield at_most("difference of the energies", np.abs(np.subtract(energies, expected)).max(), 1e-9)
     return found
 
@@ -183,7 +193,7 @@ def cpu() -> Lines:
     for bond in 32, 256:
         found = yield from _updates(hubbard(16, 1), bond)
         yield at_most(
-            "time over TeNPy's, with no plan kept", sum(found.new_sectors.values()) / found.tenpy, 2
+            "time over TeNPy's, with no plan kept", sum(found.no_plans.values()) / found.tenpy, 2
         )
 
 

@@ -1,6 +1,5 @@
 """Launches of the kernels that read their blocks' sizes and places from tables."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -38,7 +37,7 @@ def shape_members(shape: TileShape, arithmetic: Arithmetic, k_major: tuple[bool,
 @launch_of.register
 def grouped_launch(kernel: Grouped) -> Launch:
     launch = _grouped(kernel.arithmetic, kernel.k_major, kernel.family, kernel.atom, kernel.buffers)
-    return replace(launch, grid=(kernel.tiles, 1, 1))
+    return launch.sized(kernel.tiles)
 
 
 @cache
@@ -71,8 +70,7 @@ def _grouped(
 
 @launch_of.register
 def move_blocks_launch(kernel: MoveBlocks) -> Launch:
-    launch = _move_blocks(kernel.dtype, kernel.is_weighted, kernel.buffers)
-    return replace(launch, grid=(kernel.blocks, 1, 1))
+    return _move_blocks(kernel.dtype, kernel.is_weighted, kernel.buffers).sized(kernel.blocks)
 
 
 @cache

@@ -1,7 +1,6 @@
 """Launches of the grouped decompositions. No size is in their source, so none compiles anew."""
 
 import struct
-from dataclasses import replace
 from functools import cache
 from typing import Any, get_args
 
@@ -46,11 +45,9 @@ def _list_members(dtype: np.dtype, buffers: int) -> dict[str, Any]:
 @launch_of.register
 def small_launch(kernel: small.SmallKernel) -> Launch:
     wide = np.result_type(kernel.dtype, "f8")
-    return replace(
-        _small(kernel.kind, kernel.dtype, kernel.buffers, kernel.keeps_signs),
-        grid=(kernel.matrices, 1, 1),
-        shared_bytes=small.shared_bytes(kernel.kind, kernel.longest_side, wide.itemsize),
-    )
+    launch = _small(kernel.kind, kernel.dtype, kernel.buffers, kernel.keeps_signs)
+    shared = small.shared_bytes(kernel.kind, kernel.longest_side, wide.itemsize)
+    return launch.sized(kernel.matrices, more_shared=shared)
 
 
 @cache
@@ -74,20 +71,20 @@ def _small(kind: Kind, dtype: np.dtype, buffers: int, keeps_signs: bool) -> Laun
 def group_launch(kernel: GroupKernel) -> Launch:
     stage, dtype = kernel.stage, kernel.dtype
     launch = _stage(stage, kernel.kind, dtype, kernel.buffers, kernel.keeps_signs)
-    grid, shared, constants = (kernel.tasks, 1, 1), launch.shared_bytes, []
+    grid, staged, constants = (kernel.tasks, 1), 0, []
     if stage in (Stage.FACTOR, Stage.APPLY_Q):
-        shared += staged_bytes(kernel.staged_rows, np.result_type(dtype, "f8").itemsize)
+        staged = staged_bytes(kernel.staged_rows, np.result_type(dtype, "f8").itemsize)
         constants.append(struct.pack("I", kernel.staged_rows))
     if stage is Stage.FACTOR:
         constants.append(struct.pack("I", kernel.is_second_pass))
     elif stage is Stage.APPLY_Q:
-        grid = kernel.tasks, 2 if kernel.kind == "svd" else 1, 1
+        grid = kernel.tasks, 2 if kernel.kind == "svd" else 1
     elif stage is Stage.ROTATE:
         # Two blocks for each pair are enough: one rotates, and one already waits for the next step.
-        grid = min(2 * kernel.tasks, _BLOCKS_PER_SM[dtype.kind] * kernel.multiprocessors), 1, 1
+        grid = min(2 * kernel.tasks, _BLOCKS_PER_SM[dtype.kind] * kernel.multiprocessors), 1
         tolerance = 2.0 ** -_TOLERANCE_BITS[real_dtype(dtype).itemsize]
         constants.append(struct.pack("dI4x", tolerance, kernel.is_second_pass))
-    return replace(launch, grid=grid, shared_bytes=shared, constants=tuple(constants))
+    return launch.sized(*grid, *constants, more_shared=staged)
 
 
 @cache

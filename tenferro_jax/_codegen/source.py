@@ -1,10 +1,9 @@
 """The pieces that every generated translation unit is made of."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache, singledispatch
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -30,8 +29,7 @@ _C_TYPES = {
 }
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """A kernel whose parameters are a step's reads, its writes and then `constants`."""
 
     name: str
@@ -42,6 +40,11 @@ class Launch:
     constants: tuple[bytes, ...] = ()
     options: tuple[str, ...] = ()  # for NVRTC
     carve_out: int = 0  # percent of the most shared memory to set aside; 0 leaves it to the driver
+
+    def sized(self, x: int, y: int = 1, *constants: bytes, more_shared: int = 0) -> "Launch":
+        """For a kernel whose source has no size in it, and is generated once."""
+        name, source, _, threads, shared, _, *rest = self
+        return Launch(name, source, (x, y, 1), threads, shared + more_shared, constants, *rest)
 
 
 @singledispatch

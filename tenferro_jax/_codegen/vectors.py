@@ -1,7 +1,6 @@
 """Launches of the kernels on flat vectors."""
 
 import struct
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -23,11 +22,11 @@ from tenferro_jax._scalar import real_dtype
 
 @launch_of.register
 def map_vector_launch(kernel: MapVector) -> Launch:
-    return replace(
-        _map_vector(kernel.function, kernel.dtypes),
-        grid=(ceil_div(kernel.size, THREADS * UNROLL), 1, 1),
-        constants=(struct.pack("QQ", kernel.size, kernel.stride),),
+    blocks, arguments = (
+        ceil_div(kernel.size, THREADS * UNROLL),
+        struct.pack("QQ", kernel.size, kernel.stride),
     )
+    return _map_vector(kernel.function, kernel.dtypes).sized(blocks, 1, arguments)
 
 
 @cache
@@ -54,11 +53,8 @@ def _map_vector(function: Function, dtypes: Dtypes) -> Launch:
 
 @launch_of.register
 def dots_launch(kernel: Dots) -> Launch:
-    return replace(
-        _dots(kernel.dtypes, kernel.is_norm),
-        grid=(kernel.partials, kernel.vectors, 1),
-        constants=(struct.pack("Q", kernel.size),),
-    )
+    launch = _dots(kernel.dtypes, kernel.is_norm)
+    return launch.sized(kernel.partials, kernel.vectors, struct.pack("Q", kernel.size))
 
 
 @cache
@@ -82,10 +78,9 @@ def _dots(dtypes: Dtypes, is_norm: bool) -> Launch:
 
 @launch_of.register
 def combine_launch(kernel: Combine) -> Launch:
-    return replace(
-        _combine(kernel.dtype),
-        grid=(ceil_div(kernel.size, THREADS * UNROLL), kernel.results, 1),
-        constants=(struct.pack("QII", kernel.size, kernel.vectors, kernel.normalizes),),
+    arguments = struct.pack("QII", kernel.size, kernel.vectors, kernel.normalizes)
+    return _combine(kernel.dtype).sized(
+        ceil_div(kernel.size, THREADS * UNROLL), kernel.results, arguments
     )
 
 

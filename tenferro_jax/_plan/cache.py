@@ -23,6 +23,7 @@ class PlanUsage(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    planner: Callable[..., Any]
     plans: dict[Any, Any]
     key: Any
     size: int
@@ -51,7 +52,8 @@ class PlanCache:
             if plan is plans:
                 plan = planner(*arguments)
                 self._add(
-                    _Entry(plans, arguments, _ENTRY_BYTES + bytes_of((arguments, plan))), plan
+                    _Entry(cached, plans, arguments, _ENTRY_BYTES + bytes_of((arguments, plan))),
+                    plan,
                 )
             return plan
 
@@ -70,6 +72,13 @@ class PlanCache:
         counted = [function.cache_info() for function in self._counted]
         entries = len(self._entries) + sum(info.currsize for info in counted)
         return PlanUsage(entries, self._bytes, self._misses, self._evictions, self.limit)
+
+    def forget(self, *planners: Callable[..., Any]) -> None:
+        """The plans of just these."""
+        with self._lock:
+            for position in reversed(range(len(self._entries))):
+                if self._entries[position].planner in planners:
+                    self._drop(position)
 
     def clear(self) -> None:
         with self._lock:

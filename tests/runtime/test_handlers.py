@@ -112,7 +112,7 @@ def test_handler_errors_name_the_op_and_the_next_call_works(monkeypatch):
     launch_of = calls.launch_of
     with monkeypatch.context() as patch:
         patch.setattr(
-            calls, "launch_of", lambda kernel: replace(launch_of(kernel), shared_bytes=1 << 20)
+            calls, "launch_of", lambda kernel: launch_of(kernel)._replace(shared_bytes=1 << 20)
         )
         with pytest.raises(Exception, match="some_op: shared_bytes is 1048576"):
             transpose_for(target)

@@ -21,7 +21,10 @@ from tenferro_jax.sparse._plan.matching import (
     BATCH,
     MATRIX_SIDES,
     MOST_UNFUSED_PAIRS,
+    K,
+    M,
     Matching,
+    N,
     match_blocks,
     match_coupled,
     meeting,
@@ -86,10 +89,8 @@ def _may_be_beaten(apart: _Option, operands: tuple[LaidOut, LaidOut], model: Spa
     if apart.seconds <= model.negligible or not model.is_eager:
         return apart.seconds > model.negligible
     moved = sum(x.layout.size for x in operands) + _result_size(apart.matching, apart.sides)
-    work = np.multiply.reduce(apart.extents, dtype=float) * (
-        1 if apart.batches is None else apart.batches
-    )
-    least = 3 * model.launch + model.moved_element * moved + model.multiply_add * work.sum()
+    work = _work(apart.matching, apart.sides, apart.batches, (1, 1, 1))
+    least = 3 * model.launch + model.moved_element * moved + model.multiply_add * work
     return apart.seconds - least > model.negligible
 
 
@@ -110,25 +111,37 @@ def _weighed(
     matching: Matching, operands: tuple[LaidOut, LaidOut], axes: Axes, model: SparseModel
 ) -> _Option:
     sides = [side.sized(axes) for side in matching.sides]
-    batches, *each = (x.sizes[groups] for x, groups in zip(sides, matching.groups, strict=True))
+    batches = sides[BATCH].sizes[matching.groups[BATCH]] if matching.sides[BATCH].labels else None
+    extents = np.array([sides[i].sizes[matching.groups[i]] for i in (M, N, K)])
     out = tuple([x for x in matching.result.labels if not axes[x].is_unit])
     orders = [(x.layout.order, next(iter(x.layout.strides), None)) for x in operands]
     orders.append((out, out[-1] if out else None))
     orientations = [_orientation(matching, t, *orders[t], axes) for t in (LHS, RHS, OUT)]
 
-    extents, tile = np.array(each), np.array(model.tile)[:, None]
-    work = np.multiply.reduce(np.ceil(extents / tile) * tile)
-    is_dense = len(work) and work.min() == work.max() and (extents == extents[:, :1]).all()
-    if is_dense and not model.is_eager:  # `contract` takes it, which pads nothing
-        seconds = model.multiply_add * batches.sum() * extents[:, 0].prod(dtype=float)
+    # A dense product goes to `contract` under a transform, which pads nothing.
+    if not model.is_eager and (extents == extents[:, :1]).all():
+        seconds = model.multiply_add * _work(matching, sides, batches, (1, 1, 1))
     else:
-        seconds = batches @ (model.job + model.multiply_add * work)
+        jobs = extents.shape[1] if batches is None else batches.sum()
+        seconds = model.job * jobs + model.multiply_add * _work(
+            matching, sides, batches, model.tile
+        )
     for tensor, orientation in enumerate(orientations):
         if not orientation.is_in_place:
             size = _result_size(matching, sides) if tensor == OUT else operands[tensor].layout.size
             seconds += model.launch + model.moved_element * size
-    has_batch = bool(matching.sides[BATCH].labels)
-    return _Option(seconds, matching, sides, extents, batches if has_batch else None, orientations)
+    return _Option(seconds, matching, sides, extents, batches, orientations)
+
+
+def _work(
+    matching: Matching, sides: list[SizedSide], batches: np.ndarray | None, tile: tuple[int, ...]
+) -> float:
+    """The multiply-adds, in whole tiles."""
+    m, n, k = (
+        (np.ceil(sides[i].sizes / step) * step)[matching.groups[i]]
+        for i, step in zip((M, N, K), tile, strict=True)
+    )
+    return float((m * n if batches is None else m * n * batches) @ k)
 
 
 def _result_size(matching: Matching, sides: list[SizedSide]) -> float:

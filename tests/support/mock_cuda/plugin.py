@@ -9,7 +9,6 @@ import os
 import re
 import threading
 from ctypes import CFUNCTYPE, c_int, c_void_p, py_object
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -54,7 +53,7 @@ def _launch(number, config, parameters):
     _, source, _ = _kernels[number]
     if not isinstance(source, str):  # one of ours, which the shim runs
         x, y, *_, shared_bytes = (ctypes.c_uint * 7).from_address(config)
-        launch = replace(source, grid=(x, y, 1), shared_bytes=shared_bytes)
+        launch = source._replace(grid=(x, y, 1), shared_bytes=shared_bytes)
         with _building:
             return shim.launch_raw(launch, c_void_p(parameters), [0, 2**64 - 1])
     with _building:

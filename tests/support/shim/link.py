@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-from dataclasses import replace
 from itertools import accumulate
 from math import prod
 from types import SimpleNamespace
@@ -43,7 +42,7 @@ class ShimQueue:
         host.view(BYTE)[:] = _at(address, host.nbytes)
 
     def launch(self, kernel, grid, shared_bytes, addresses, *constants):
-        launch = replace(kernel, grid=(*grid, 1), shared_bytes=shared_bytes, constants=constants)
+        launch = kernel._replace(grid=(*grid, 1), shared_bytes=shared_bytes, constants=constants)
         with self._lock:
             self.launches += 1
             owners = [self._owner(address) if address else None for address in addresses]
