@@ -161,7 +161,7 @@ def _updates(model: Model, bond: int, seeds: int = 4) -> Generator[str | Bar, No
         planned.clear()
         no_plans.append(centre.run()[1])
     expected, theirs, threads = _tenpy_updates(centre)
-    found = Updates(*map(_medians, (known, new_sizes, new_state, no_plans)), theirs)
+    found = Updates._make([*map(_medians, (known, new_sizes, new_state, no_plans)), theirs])
     yield f"lattice {model.lattice}, bond {bond}: TeNPy {1e3 * theirs:.1f} ms on {threads} threads"
     yield from (
         f"  {name}: {_in_ms(x)}" for name, x in zip(found._fields, found[:-1], strict=False)

@@ -43,8 +43,9 @@ class Launch(NamedTuple):
 
     def sized(self, x: int, y: int = 1, *constants: bytes, more_shared: int = 0) -> "Launch":
         """For a kernel whose source has no size in it, and is generated once."""
-        name, source, _, threads, shared, _, *rest = self
-        return Launch(name, source, (x, y, 1), threads, shared + more_shared, constants, *rest)
+        name, source, _, threads, shared, _, options, carve_out = self
+        shared += more_shared
+        return Launch(name, source, (x, y, 1), threads, shared, constants, options, carve_out)
 
 
 @singledispatch

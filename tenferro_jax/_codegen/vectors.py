@@ -78,7 +78,7 @@ def _dots(dtypes: Dtypes, is_norm: bool) -> Launch:
 
 @launch_of.register
 def combine_launch(kernel: Combine) -> Launch:
-    arguments = struct.pack("QII", kernel.size, kernel.vectors, kernel.normalizes)
+    arguments = struct.pack("QQ", kernel.size, kernel.vectors)
     return _combine(kernel.dtype).sized(
         ceil_div(kernel.size, THREADS * UNROLL), kernel.results, arguments
     )
@@ -97,6 +97,7 @@ def _combine(dtype: np.dtype) -> Launch:
         "vectors": "const P::Element*",
         "weights": "const P::Sum*",
         "minuend": "const P::Element*",
+        "unit": "const double*",
         "out": "P::Element*",
         "arguments": "CombineArguments",
     }

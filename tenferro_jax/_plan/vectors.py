@@ -56,7 +56,6 @@ class Combine(_VectorKernel):
     size: int
     vectors: int
     results: int = 1
-    normalizes: bool = False
 
 
 def plan_map(kernel: MapVector) -> Plan:

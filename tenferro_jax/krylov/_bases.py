@@ -132,46 +132,53 @@ class StreamBasis:
         self._stream, self._room, self._size, self._dtype = stream, room, like.size, like.dtype
         self._wide = np.promote_types(like.dtype, np.float64)
         self._vectors = stream.empty(room * like.size, like.dtype)
-        # For each vector, the overlaps of both passes. Before them lie the counters of `Dots`.
-        self._overlaps = stream.zeros(room + 2 * room * room, self._wide)
         self._partials = stream.empty(MOST_PARTIALS * PARTIAL_BYTES, np.dtype("uint8"))
+        # Rows: the counters of `Dots`, the units, and two passes of overlaps for each vector.
+        self._rows = stream.zeros((2 + 2 * room) * room, self._wide)
+        self._has_product = False
+
+    def _row(self, number: int) -> int:
+        return self._rows.address + number * self._room * self._wide.itemsize
 
     def appended(self, position: int, vector: StreamArray) -> Self:
-        own, source = self.vector(position).address, vector.address
-        row = self._room * self._wide.itemsize
-        first = self._overlaps.address + (1 + 2 * position) * row
+        """The first pass also divides by a unit, so that the second one's squares stay in range.
+
+        The start has its own norm for that, and all products have the norm of the first.
+        """
+        own, vectors = self.vector(position).address, self._vectors.address
+        first, second = self._row(2 + 2 * position), self._row(3 + 2 * position)
+        unit = self._row(1) + (position > 0) * self._wide.itemsize
+        if not self._has_product:
+            self._has_product, double = position > 0, np.dtype("float64")
+            kernel = Dots((self._dtype, self._dtype, double), self._size, is_norm=True)
+            self._sum(kernel, vector.address, vector.address, unit)
         if position:
-            self._dots(self._vectors.address, position, source, first)
-            self._subtract(position, first, source, own, normalizes=False)
-            source = own
-        # The last of these is the vector's own squared norm.
-        self._dots(self._vectors.address if position else source, position + 1, source, first + row)
-        self._subtract(position, first + row, source, own, normalizes=True)
+            self._sum(self._dots(position), vectors, vector.address, first)
+        subtract = Combine(self._dtype, self._size, position)
+        self._stream.launch(subtract, vectors, first, vector.address, unit, own)
+        self._sum(self._dots(position + 1), vectors, own, second)  # the last is its squared norm
+        self._stream.launch(subtract, vectors, second, own, 0, own)
         vector.check()
         return self
 
-    def _dots(self, vectors: int, count: int, other: int, out: int) -> None:
-        kernel = Dots((self._dtype, self._dtype, self._wide), self._size, count)
-        self._stream.launch(
-            kernel, vectors, other, self._partials.address, self._overlaps.address, out
-        )
+    def _dots(self, count: int) -> Dots:
+        return Dots((self._dtype, self._dtype, self._wide), self._size, count)
 
-    def _subtract(self, count: int, weights: int, source: int, out: int, normalizes: bool) -> None:
-        kernel = Combine(self._dtype, self._size, count, 1, normalizes)
-        self._stream.launch(kernel, self._vectors.address, weights, source, out)
+    def _sum(self, kernel: Dots, vectors: int, other: int, out: int) -> None:
+        self._stream.launch(kernel, vectors, other, self._partials.address, self._row(0), out)
 
     def vector(self, position: int) -> StreamArray:
         return self._vectors.piece(position * self._size, self._size)
 
     @np.errstate(all="ignore")
     def triangle(self, count: int) -> np.ndarray:
-        passes = self._stream.fetch(self._overlaps.piece(self._room, 2 * count * self._room))
-        first, second = passes.reshape(count, 2, -1)[:, :, :count].transpose(1, 2, 0)
+        rows = self._stream.fetch(self._rows.piece(self._room, (1 + 2 * count) * self._room))
+        rows = rows.reshape(-1, self._room)
+        units, first, second = rows[0].real, rows[1::2, :count].T, rows[2::2, :count].T
         squares = second.diagonal().real.copy()
         np.fill_diagonal(second, 0)
-        result = first + second
-        np.fill_diagonal(result, np.sqrt((squares - (abs(second) ** 2).sum(axis=0)).clip(0)))
-        return result
+        np.fill_diagonal(second, np.sqrt((squares - (abs(second) ** 2).sum(axis=0)).clip(0)))
+        return first + second * units[np.arange(count).clip(max=1)]
 
     def combined(self, weights: np.ndarray) -> StreamArray:
         return self._combined_into(self._stream.empty(self._size, self._dtype), weights[None])
@@ -184,5 +191,5 @@ class StreamBasis:
     def _combined_into(self, out: StreamArray, weights: np.ndarray) -> StreamArray:
         held = self._stream.upload(np.ascontiguousarray(weights, self._wide))
         kernel = Combine(self._dtype, self._size, weights.shape[1], len(weights))
-        self._stream.launch(kernel, self._vectors.address, held.address, 0, out.address)
+        self._stream.launch(kernel, self._vectors.address, held.address, 0, 0, out.address)
         return out

@@ -13,10 +13,14 @@ from jax.custom_derivatives import SymbolicZero
 
 from tenferro_jax._ops.core.primitive import varying_alike, zero_tangent
 from tenferro_jax._ops.linalg.conventions import nan_where, norm, standard_promotion
-from tenferro_jax.krylov._lanczos import MOST_PRODUCTS, ROOM, Problem, Solution, evolved, lowest
+from tenferro_jax.krylov._evolved import evolved
+from tenferro_jax.krylov._lanczos import MOST_PRODUCTS, ROOM, Problem, Solution
 from tenferro_jax.krylov._linear_map import linear_map
+from tenferro_jax.krylov._lowest import lowest
 
 Apply = Callable[[Sequence[Any], jax.Array], jax.Array]  # of the parameters and a flat vector
+
+Term = tuple[jax.Array, jax.Array]  # of an integral, and the size against which it settles
 
 _NODES, _MOST_PANELS = 9, 256
 
@@ -24,12 +28,18 @@ _NODES, _MOST_PANELS = 9, 256
 @contextmanager
 def _own_settings() -> Iterator[None]:
     """The user's map has been traced already, under the user's."""
-    with standard_promotion(), jax.default_matmul_precision("highest"):
+    with standard_promotion(), jax.default_matmul_precision("highest"), jax.disable_jit(False):
         yield
 
 
 def _vdot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.sum(a.conj() * b)
+
+
+def _probe(like: jax.Array) -> jax.Array:
+    """A fixed vector that no symmetry keeps from overlapping any other. Its entries are near 1."""
+    noise = jax.random.normal(jax.random.key(0), like.shape, like.dtype)
+    return varying_alike([noise, like])[0]
 
 
 def _without_tracers(problem: Problem) -> Problem:
@@ -55,6 +65,7 @@ def _varied(
 
 def _with_tangents(solution: Solution, **tangents: jax.Array) -> tuple[Solution, Solution]:
     zeros = jax.tree.map(lambda x: SymbolicZero(zero_tangent(x).aval), solution)
+    tangents["error"] = 0 * tangents["vector"][0].real  # not symbolic, so that it can be NaN
     spoilt = {name: nan_where(~solution.is_converged, x) for name, x in tangents.items()}
     return solution, zeros._replace(**spoilt)
 
@@ -85,12 +96,14 @@ def differentiable_lowest(problem: Problem, apply: Apply, parameters: Sequence[A
 
         lift = lax.stop_gradient(jnp.where(solution.scale > 0, solution.scale, 1))
         value_dot = _vdot(v, change)
+        start_dot = jnp.zeros_like(v) if isinstance(tangents[1], SymbolicZero) else tangents[1]
+        # The start matters only at a degenerate value, where the solve gives NaN.
+        right_side = value_dot * v - change + 0 * start_dot
         v_dot = lax.custom_linear_solve(
-            shifted, value_dot * v - change, _checked_cg, _checked_cg, symmetric=v.dtype.kind == "f"
+            shifted, right_side, _only_solution, _only_solution, symmetric=v.dtype.kind == "f"
         )
         if v.dtype.kind == "c":  # the overlap with the start stays real
-            turn = _vdot(start, v_dot)
-            turn += 0 if isinstance(tangents[1], SymbolicZero) else _vdot(tangents[1], v)
+            turn = _vdot(start, v_dot) + _vdot(start_dot, v)
             v_dot -= 1j * turn.imag / _vdot(start, v).real * v
         return _with_tangents(solution, value=value_dot.real, vector=v_dot)
 
@@ -98,8 +111,15 @@ def differentiable_lowest(problem: Problem, apply: Apply, parameters: Sequence[A
     return solve(parameters, problem.start)
 
 
-def _checked_cg(matvec: Callable[[jax.Array], jax.Array], b: jax.Array) -> jax.Array:
-    """NaN where there is no solution, as at a degenerate lowest value."""
+def _only_solution(matvec: Callable[[jax.Array], jax.Array], b: jax.Array) -> jax.Array:
+    """NaN if the map is singular, as at a degenerate lowest value, even with `b` in its range."""
+    eps = np.finfo(b.dtype).eps
+    is_singular = jnp.isnan(_checked_cg(matvec, _probe(b), eps**0.5 / 4)).any()
+    return nan_where(is_singular, _checked_cg(matvec, b, eps))
+
+
+def _checked_cg(matvec: Callable[[jax.Array], jax.Array], b: jax.Array, tol: float) -> jax.Array:
+    """NaN unless the residual falls to half of the dtype's digits."""
     eps, length = np.finfo(b.dtype).eps, norm(b, 0)[0]
     unit = b / jnp.where(length > 0, length, 1)
 
@@ -112,7 +132,7 @@ def _checked_cg(matvec: Callable[[jax.Array], jax.Array], b: jax.Array) -> jax.A
         return x + stride * direction, rest, rest + new / square * direction, new, count + 1
 
     def goes_on(state: tuple[Any, ...]) -> jax.Array:
-        return (state[3] > eps**2) & (state[4] < MOST_PRODUCTS)
+        return (state[3] > tol**2) & (state[4] < MOST_PRODUCTS)
 
     x = lax.while_loop(goes_on, step, (0 * unit, unit, unit, _vdot(unit, unit).real, 0))[0]
     return nan_where(~(norm(matvec(x) - unit, 0)[0] <= np.sqrt(eps)), x) * length
@@ -169,11 +189,12 @@ class _Duhamel:
         (start, time, *parameters), (start_dot, *dots) = fixed, tangents
         evolve = partial(self._exponential, parameters)
 
-        def term(s: jax.Array) -> list[jax.Array]:
+        def term(s: jax.Array) -> list[Term]:
             product, values = _varied(
                 self._apply, parameters, self._moving, evolve(s * time, start)
             )
-            return [evolve((1 - s) * time, time * jax.jvp(product, values, dots)[1])]
+            part = evolve((1 - s) * time, time * jax.jvp(product, values, dots)[1])
+            return [(part, _largest(part))]
 
         return [sum(self._integral(term, start), evolve(time, start_dot))]
 
@@ -185,15 +206,19 @@ class _Duhamel:
         def transposed(time: jax.Array) -> jax.Array:
             return evolve(time.conj(), cotangent.conj()).conj()
 
-        def term(s: jax.Array) -> list[jax.Array]:
+        def term(s: jax.Array) -> list[Term]:
             product, values = _varied(
                 self._apply, parameters, self._moving, evolve(s * time, start)
             )
-            return list(jax.vjp(product, *values)[1](time * transposed((1 - s) * time)))
+            pull_back, later = jax.vjp(product, *values)[1], time * transposed((1 - s) * time)
+            # A term that cancels is all noise, and is compared with one that does not.
+            floors = pull_back(self._tol**0.25 * norm(later, 0) * _probe(later))
+            pairs = zip(pull_back(later), floors, strict=True)
+            return [(x, _largest(x) + _largest(floor)) for x, floor in pairs]
 
         return [transposed(time), *self._integral(term, start)]
 
-    def _integral(self, term: Callable[[jax.Array], list[jax.Array]], like: Any) -> list[jax.Array]:
+    def _integral(self, term: Callable[[jax.Array], list[Term]], like: Any) -> list[jax.Array]:
         """By Lobatto's rule, on ever more panels until two sums agree.
 
         It has nodes at the ends, so it notices a term that decays before the next node.
@@ -202,10 +227,10 @@ class _Duhamel:
             return []
         real = like.real.dtype
         legendre = np.polynomial.Legendre.basis(_NODES - 1)
-        nodes = np.array([-1, *legendre.deriv().roots(), 1])
+        nodes = np.array([-1, *legendre.deriv().roots().real, 1])
         weights = jnp.asarray(1 / (_NODES * (_NODES - 1) * legendre(nodes) ** 2), real)
         places = jnp.asarray((nodes + 1) / 2, real)
-        types = jax.make_jaxpr(term)(places[0]).out_avals
+        types = jax.make_jaxpr(lambda s: [x for x, _ in term(s)])(places[0]).out_avals
         zeros = [jax.interpreters.ad.zeros_like_aval(x) for x in types]
 
         def refined(state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -214,22 +239,24 @@ class _Duhamel:
             def add(i: jax.Array, sums: list[Any]) -> list[Any]:
                 panel, node = jnp.divmod(i, _NODES)
                 parts = term(((panel + places[node]) / panels).astype(real))
-                weighted = [(weights[node] / panels).astype(x.real.dtype) * x for x in parts]
-                return [
-                    (y + x, size + abs(x).max())
-                    for x, (y, size) in zip(weighted, sums, strict=True)
-                ]
+                weight = weights[node] / panels
+                return jax.tree.map(lambda y, x: y + weight.astype(x.real.dtype) * x, sums, parts)
 
-            empty = [(x, abs(x).max()) for x in zeros]
-            sums = lax.fori_loop(0, panels * _NODES, add, empty)
+            sums = lax.fori_loop(0, panels * _NODES, add, [(x, _largest(x)) for x in zeros])
             differ = [
-                abs(x - y).max() > self._tol**0.5 * size
+                _largest(x - y) > self._tol**0.5 * size
                 for x, (y, size) in zip(before, sums, strict=True)
             ]
-            return [y for y, _ in sums], jnp.any(jnp.stack(differ)) | (panels == 1), 2 * panels
+            return [y for y, _ in sums], jnp.stack(differ) | (panels == 1), 2 * panels
 
-        unsettled = varying_alike([jnp.asarray(True), *zeros])[0]
+        unsettled = varying_alike([jnp.ones(len(zeros), bool), *zeros])[0]
         sums, differ, _ = lax.while_loop(
-            lambda state: state[1] & (state[2] <= _MOST_PANELS), refined, (zeros, unsettled, 1)
+            lambda state: state[1].any() & (state[2] <= _MOST_PANELS),
+            refined,
+            (zeros, unsettled, jnp.asarray(1)),
         )
-        return [nan_where(differ, x) for x in sums]
+        return list(map(nan_where, differ, sums))
+
+
+def _largest(x: jax.Array) -> jax.Array:
+    return abs(x).max(initial=0)

@@ -16,14 +16,21 @@ from tenferro_jax._ops.core.primitive import varying_alike
 from tenferro_jax._ops.linalg.conventions import nan_where, standard_promotion
 from tenferro_jax._plan.vectors import MOST_PARTIALS
 from tenferro_jax._scalar import real_dtype
+from tenferro_jax.krylov._bases import Basis
 from tenferro_jax.krylov._derivatives import Apply, differentiable_evolved, differentiable_lowest
-from tenferro_jax.krylov._lanczos import MOST_PRODUCTS, ROOM, Problem, Solution, evolved, lowest
+from tenferro_jax.krylov._evolved import evolved
+from tenferro_jax.krylov._lanczos import MOST_PRODUCTS, ROOM, ROUNDINGS, Problem, Solution
+from tenferro_jax.krylov._lowest import lowest
 from tenferro_jax.krylov._spaces import Space, in_dtype, space_of
 
 Matvec = Callable[[Any], Any]
 
 _MOST_STEPS = min(1000, MOST_PARTIALS - 1)
-_ROUNDINGS = 8  # in the default tolerance
+_ZERO_START = "start must have a norm that is finite and not zero"
+_FAINT_START = (
+    "a state that is faint in start outgrows it so far that rounding decides the result. Use a "
+    "shorter t, a wider dtype, or a start with more of the state at that edge of the spectrum."
+)
 
 
 class Eigenpair(NamedTuple):
@@ -57,7 +64,7 @@ def eigsh(
         raise ValueError(f"{op}: start must have an element, got {start!r}")
     if not is_under_transform():
         problem = _eager_problem(op, space, matvec, start, steps, tol)
-        found = _checked(op, problem, lowest(problem))
+        found = _checked(op, problem, lowest(problem), _ZERO_START)
         value, residual = _scalars(problem, found.value, found.error)
         return Eigenpair(value, space.shaped(found.vector), residual)
 
@@ -100,14 +107,14 @@ def expm_multiply(
         problem = _eager_problem(op, space, matvec, start, steps, tol)
         if not np.isfinite(time := np.asarray(time).item()):
             raise ValueError(f"{op}: t must be finite, got {time}")
-        found = _checked(op, problem, evolved(problem, time))
+        found = _checked(op, problem, evolved(problem, time), _FAINT_START)
         return Exponential(space.shaped(found.vector), *_scalars(problem, found.error))
 
     problem, apply, parameters = _traced_problem(op, space, matvec, start, steps, tol, time)
     dtype = problem.start.dtype
     time = jnp.asarray(time, dtype if np.iscomplexobj(time) else real_dtype(dtype))
     time = varying_alike([time, problem.start])[0]
-    inner = problem.tol or _ROUNDINGS * problem.eps
+    inner = problem.tol or ROUNDINGS * problem.eps
     found = differentiable_evolved(problem, apply, parameters, time, inner)
     vector, error = _spoilt(problem, found, found.vector, found.error)
     return Exponential(space.shaped(vector), error)
@@ -119,7 +126,7 @@ def _limits(op: str, size: int, dtype: np.dtype, steps: Any, tol: Any) -> tuple[
         raise TypeError(f"{op}: tol must be a static real number, got {tol!r}")
     if tol is not None and not 0 < float(tol) < 1:
         raise ValueError(f"{op}: tol must be between 0 and 1, got {tol}")
-    least = _ROUNDINGS * float(np.finfo(dtype).eps)
+    least = ROUNDINGS * float(np.finfo(dtype).eps)
     if steps is None:
         return min(ROOM, size), max(float(tol or 0), least)
     room = whole_number(f"{op}: steps", steps, 1 if tol is None else 2)
@@ -135,15 +142,26 @@ def _eager_problem(
     op: str, space: Space, matvec: Matvec, start: Any, steps: Any, tol: Any
 ) -> Problem:
     """The first product shows the dtype to work in."""
-    _limits(op, space.size, start.dtype, steps, tol)
-    first = space.checked(matvec(start))
-    dtype = np.promote_types(start.dtype, first.dtype)
+    room = _limits(op, space.size, start.dtype, steps, tol)[0]
+
+    def begun(dtype: np.dtype) -> tuple[Any, Basis]:
+        flat = space.flat(in_dtype(start, dtype))
+        return flat, space.basis(flat, room + 1).appended(0, flat)
+
+    def product(x: Any) -> Any:
+        return space.checked(matvec(space.shaped(x)))
 
     def apply(x: Any) -> Any:
-        return space.flat(in_dtype(space.checked(matvec(space.shaped(x))), dtype))
+        return space.flat(in_dtype(product(x), dtype))
 
-    start, first = (space.flat(in_dtype(x, dtype)) for x in (start, first))
-    return Problem(apply, start, space.basis, *_limits(op, space.size, dtype, steps, tol), first)
+    flat, basis = begun(start.dtype)
+    first = product(basis.vector(0))
+    if (dtype := np.promote_types(start.dtype, first.dtype)) != start.dtype:
+        flat, basis = begun(dtype)
+        if real_dtype(dtype) != real_dtype(start.dtype):  # the first had too few digits
+            first = product(basis.vector(0))
+    basis = basis.appended(1, space.flat(in_dtype(first, dtype)))
+    return Problem(apply, flat, space.basis, *_limits(op, space.size, dtype, steps, tol), basis)
 
 
 def _traced_problem(
@@ -172,16 +190,18 @@ def _traced_problem(
     return Problem(partial(apply, parameters), flat, space.basis, *limits), apply, parameters
 
 
-def _checked(op: str, problem: Problem, found: Solution) -> Solution:
-    if not found.has_start:
-        raise ValueError(f"{op}: start must have a norm that is finite and not zero")
+def _checked(op: str, problem: Problem, found: Solution, bad_start: str) -> Solution:
     if not np.isfinite(found.error):
-        raise FloatingPointError(f"{op}: matvec gave an infinity or NaN, or start holds one")
+        raise FloatingPointError(
+            f"{op}: matvec gave an infinity or NaN, start holds one, or the result overflows"
+        )
     if not found.is_hermitian:
         raise ValueError(
             f"{op}: matvec must be Hermitian, but vdot(x, matvec(y)) and vdot(matvec(x), y) "
-            "differ. Check its conjugations and the order of its axes."
+            "differ. Check its conjugations, the order of its axes and its products' precision."
         )
+    if not found.is_determined:
+        raise ValueError(f"{op}: {bad_start}")
     if problem.tol is not None and not found.is_converged:
         raise RuntimeError(
             f"{op}: it has not converged to tol={problem.tol:.2g} within {MOST_PRODUCTS:,} "
@@ -192,7 +212,7 @@ def _checked(op: str, problem: Problem, found: Solution) -> Solution:
 
 @standard_promotion()
 def _spoilt(problem: Problem, found: Solution, *results: jax.Array) -> list[jax.Array]:
-    is_sound = found.has_start & found.is_hermitian & jnp.isfinite(found.error)
+    is_sound = found.is_determined & found.is_hermitian & jnp.isfinite(found.error)
     is_sound &= found.is_converged | (problem.tol is None)
     return [nan_where(~is_sound, x) for x in results]
 

@@ -6,6 +6,7 @@ Without a GPU they run on the shim, and cuda/test_mock.py runs them again throug
 import ctypes
 import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
@@ -240,6 +241,15 @@ def test_running_out_of_memory_is_an_error_that_leaves_the_device_usable(rng):
     with pytest.raises(MemoryError, match=r"no room for 8,796,093,022,208 more bytes.*smaller"):
         sparse.tensordot(x, x, 0)
     assert sparse.vdot(x, x) == 1 << 20
+
+
+@through_ffi
+def test_dropped_arrays_are_let_go_before_they_fill_the_card(rng, stream):
+    x = matrix(rng, [2, 3], [4, 1])
+    with mock.patch.object(stream.link, "_most_held", 0):
+        arrays = [weakref.ref((x := double(-x)).data) for _ in range(20)]
+    # The thread that lets go of them may have taken a few.
+    assert sum(y() is not None for y in arrays) < 10
 
 
 @mock_cuda.mock_only

@@ -107,6 +107,48 @@ def test_the_exponentials_estimate_bounds_its_error(rng, options):
     assert error <= estimate <= min(100 * error, options.get("tol", 1))
 
 
+@both_modes
+def test_a_faint_lower_state_outgrows_the_start(mode):
+    w, start = np.r_[-1, 0, np.linspace(1, 100, 200)], np.r_[1e-8, 1, np.full(200, 1e-8)]
+    found, estimate = mode(partial(evolved, t=-20.0, tol=1e-6))(np.diag(w), start)
+    expected = np.exp(-20 * w) * start
+    assert np.linalg.norm(found - expected) / np.linalg.norm(expected) <= estimate < 1e-3
+    assert evolved(np.diag(w), start, -20.0, steps=3).error > 1
+
+
+@pytest.mark.parametrize(
+    ("a", "start", "t", "message"),
+    [
+        (np.diag([-1.0, 0, 1]), [1e-20, 1, 1], -60.0, "rounding decides"),
+        (np.diag([-1.0, 0, 1]), [1.0, 1, 1], -1000.0, "overflows"),
+        (np.array([[-2e-6j, 1], [1, 0]]), [1.0, 0], -5e5j, "must be Hermitian"),
+    ],
+)
+def test_an_exponential_that_cannot_be_right_raises(rng, a, start, t, message):
+    turn = np.linalg.qr(random(rng, a.shape, "float64"))[0]
+    with pytest.raises((ValueError, FloatingPointError), match=message):
+        evolved(turn @ a @ turn.T, turn @ start, t)
+
+
+@pytest.mark.parametrize("runner", [nullcontext, eagerly_on_kernels], ids=["eager", "kernels"])
+def test_the_map_and_the_start_may_have_any_scale(rng, runner):
+    a, start = hermitian(rng, 4, "float64"), random(rng, (4,), "float64")
+    for of_map, of_start in (1e-170, 1e-170), (1e170, 1e160), (1, 1e-200):
+        with runner():
+            h = BlockTensor.from_blocks({(0, 0): a * of_map})
+            x = BlockTensor.from_blocks({(0,): start * of_start})
+            matvec = partial(sparse.tensordot, h, axes=1)
+            value = krylov.eigsh(matvec, x).value
+            later = np.asarray(krylov.expm_multiply(matvec, x, 1 / of_map).vector.data)
+        assert value / of_map == pytest.approx(np.linalg.eigvalsh(a)[0], 1e-12)
+        assert_close(later / of_start, scipy.linalg.expm(a) @ start, 1e-12)
+
+
+def test_a_map_may_donate_its_argument():
+    start, matvec = jnp.ones(3), jax.jit(lambda x: jnp.arange(1.0, 4) * x, donate_argnums=0)
+    assert krylov.eigsh(matvec, start).value == pytest.approx(1) and start.all()
+
+
 LEG = Leg({0: 4, 1: 7, 2: 3})
 
 
@@ -199,6 +241,34 @@ def test_a_derivative_that_does_not_exist_or_has_not_converged_is_nan(rng):
         return lowest(jnp.diag(jnp.array([x, 0, 1])), np.ones(3)).vector[0]
 
     assert np.isnan(jax.grad(degenerate)(0.0))
+    assert np.isnan(jax.grad(lambda p: lowest(matrix(p), start, steps=4).residual)(p)).all()
+
+    def multiplet(x):
+        return lowest(jnp.kron(np.eye(2), matrix(x * np.ones(2))), np.arange(24.0)).vector[0]
+
+    def by_the_start(x):
+        return lowest(np.diag([-1.0, -1, 0]), jnp.array([1, x, 1])).vector[1]
+
+    assert np.isnan([jax.jacfwd(multiplet)(0.1), jax.grad(by_the_start)(0.3)]).all()
+
+
+@pytest.mark.slow
+def test_a_parameter_that_changes_nothing_has_the_derivative_zero(rng):
+    matrix, start = family(rng, "float64")
+
+    def ours(p, shift, nothing):
+        def matvec(x):
+            return matrix(p) @ x + (shift + nothing.sum()) * x
+
+        return abs(krylov.expm_multiply(matvec, start, -0.3j).vector[0]) ** 2
+
+    def dense(p):
+        return abs((jax.scipy.linalg.expm(-0.3j * matrix(p)) @ start)[0]) ** 2
+
+    with jax.disable_jit():
+        by_p, by_shift, _ = jax.grad(ours, (0, 1, 2))(np.ones(2), 0.5, np.ones(0))
+    assert_close(np.asarray(by_p), np.asarray(jax.grad(dense)(np.ones(2))), 1e-10)
+    assert abs(by_shift) < 1e-12
 
 
 @pytest.mark.slow

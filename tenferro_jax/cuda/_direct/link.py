@@ -4,11 +4,12 @@ XLA frees, reuses and donates memory in the order of the stream on which it runs
 that is put on that stream is therefore ordered against all three.
 """
 
-import atexit
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
-from queue import SimpleQueue
+from math import prod
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import jax
@@ -61,10 +62,10 @@ class Link:
 
         self._exporting, self._closing = threading.RLock(), threading.Event()
         self._dropped: SimpleQueue[Any] = SimpleQueue()
+        self._read_bytes, self._most_held = 0, budget
         self.hold_while_read = self._dropped.put  # safe in a finalizer
         self._releaser = threading.Thread(target=self._release, name="tenferro", daemon=True)
         self._releaser.start()
-        atexit.register(self._close)
 
     def expect(self, launches: Iterable[Launch], arch: str) -> None:
         compile_in_background(launches, arch)
@@ -78,13 +79,19 @@ class Link:
 
     def readable(self, array: jax.Array) -> tuple[jax.Array, int]:
         """The array in row-major order, and where it holds its values for the next launch."""
+        self._read_bytes += array.nbytes
+        if self._read_bytes > self._most_held:  # a host far ahead would fill the card with them
+            self._read_bytes = 0
+            if held := self._all_dropped():
+                self._xla.synchronize()
+                held.clear()
         array = row_by_row(array)
         return array, address_after_producer(array, self._xla.handle) if array.size else 0
 
     def exported(self, address: int, shapes: Shapes, dtype: np.dtype) -> list[jax.Array]:
         """New arrays with the values that lie end to end from `address` on. Some is not empty."""
         export = _exporter(shapes, dtype)
-        with self._exporting:
+        with self._exporting, self._room_for(sum(map(prod, shapes)) * dtype.itemsize):
             self._offer(self._xla.handle, address)
             arrays = export()
             # This waits only until the copy is enqueued, which JAX may do from another thread.
@@ -97,22 +104,45 @@ class Link:
             self._xla.synchronize()
             cu("cuMemPoolTrimTo", self._pool, 0)
 
+    def close(self) -> None:
+        self._closing.set()
+        self._dropped.put(None)
+        self._releaser.join()
+        self.queue.close()
+
     def _borrow(self, nbytes: int) -> tuple[jax.Array, int]:
-        limit = (self._info.device.memory_stats() or {}).get("bytes_limit", self._info.total_memory)
-        message = (
-            f"{self._info.name} has no room for {nbytes:,} more bytes of a block tensor, within "
-            f"the {limit:,} that JAX may use. Drop tensors, use smaller bonds or another "
-            "contraction path, or raise XLA_PYTHON_CLIENT_MEM_FRACTION."
-        )
-        if nbytes > limit:
-            raise MemoryError(message)
+        if nbytes > self._limit():
+            raise self._no_room(nbytes)
         size = round_up(nbytes, 1 << max(nbytes.bit_length() - _SIZE_BITS, 9))
+        with self._room_for(nbytes):
+            array = self._xla.allocate((size,), np.dtype("uint8"))
+            return array, address_after_producer(array, self._xla.handle)
+
+    @contextmanager
+    def _room_for(self, nbytes: int) -> Iterator[None]:
         try:
-            return self.readable(self._xla.allocate((size,), np.dtype("uint8")))
+            yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # as JAX's fast path has it
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            raise MemoryError(message) from None
+            raise self._no_room(nbytes) from None
+
+    def _limit(self) -> int:
+        return (self._info.device.memory_stats() or {}).get("bytes_limit", self._info.total_memory)
+
+    def _no_room(self, nbytes: int) -> MemoryError:
+        return MemoryError(
+            f"{self._info.name} has no room for {nbytes:,} more bytes of a block tensor, within "
+            f"the {self._limit():,} that JAX may use. Drop tensors, use smaller bonds or another "
+            "contraction path, or raise XLA_PYTHON_CLIENT_MEM_FRACTION."
+        )
+
+    def _all_dropped(self) -> list[Any]:
+        held = []
+        with suppress(Empty):
+            while True:
+                held.append(self._dropped.get_nowait())
+        return held
 
     def _release(self) -> None:
         """Lets go of dropped arrays once the launches that read them have run.
@@ -122,15 +152,9 @@ class Link:
         while held := [self._dropped.get()]:
             if self._closing.wait(_POLL_SECONDS):
                 return
-            held += (self._dropped.get() for _ in range(self._dropped.qsize()))
+            held += self._all_dropped()
             with entered(self._context):
                 read = Event(self._xla.handle)
                 while not (read.is_done() or self._closing.wait(_POLL_SECONDS)):
                     pass
             held.clear()
-
-    def _close(self) -> None:
-        self._closing.set()
-        self._dropped.put(None)
-        self._releaser.join()
-        self.queue.close()

@@ -1,5 +1,6 @@
 """Running plans and single kernels on XLA's stream. Only `fetch` waits for the device."""
 
+import atexit
 import threading
 from collections.abc import Iterable, Sequence
 from math import prod
@@ -173,6 +174,13 @@ def direct_stream() -> DirectStream:
         if not _opened:
             _opened.append(DirectStream(Link(devices()[0]), current_target()))
     return _opened[0]
+
+
+# On import, so that it runs after the user's handlers, which may save tensors, and before JAX's.
+@atexit.register
+def _close() -> None:
+    for stream in _opened:
+        stream.link.close()
 
 
 def release_direct_memory() -> None:
