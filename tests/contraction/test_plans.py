@@ -1,6 +1,5 @@
 """Every kernel and plan against NumPy, whether or not the planner would pick it for the shape."""
 
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -166,7 +165,7 @@ def test_k_tiles_counted_in_two_small_modes():
 def as_if_it_had_spilled(kernel):
     launch = launch_of(kernel)
     setting = "#undef TF_OCCUPANCY_PERCENT\n#define TF_OCCUPANCY_PERCENT 0\n"
-    return replace(launch, source=f"{setting}{launch.source}static_assert(kShortOfRegisters);\n")
+    return launch._replace(source=f"{setting}{launch.source}static_assert(kShortOfRegisters);\n")
 
 
 @needs_tensor_cores
