@@ -98,14 +98,12 @@ def _with_empty_caches(function: Callable[..., Any], *arguments: Any) -> tuple[f
 
 def sweeps(sites: int = 100, bond: int = 256, timed: int = 10, count: int = 20) -> Lines:
     _, ours = _cold(_our_sweeps, sites, bond, count)
-    _, (expected, theirs, threads) = _cold(_tenpy_sweeps, sites, bond, timed)
     _, seconds, kernels, host, device = np.array(ours).T
-    yield (
-        f"{timed} sweeps, {sites} sites, bond {bond}: {seconds[timed - 1]:.1f} s, "
-        f"TeNPy {theirs:.1f} s on {threads} threads"
-    )
+    yield f"{timed} sweeps, {sites} sites, bond {bond}: {seconds[timed - 1]:.1f} s"
     yield f"seconds for each sweep: {np.diff(seconds, prepend=0).round(2).tolist()}"
     yield f"MiB after each: host {(host // 2**20).tolist()}, device {(device // 2**20).tolist()}"
+    _, (expected, theirs, threads) = _cold(_tenpy_sweeps, sites, bond, timed)
+    yield f"TeNPy: {theirs:.1f} s on {threads} threads"
     yield Bar("times as fast as TeNPy", theirs / seconds[timed - 1], 4)
     yield at_most("difference of the energies", abs(ours[timed - 1].energy - expected), 1e-9)
     yield at_most("kernels compiled after the first sweep", kernels[-1] - kernels[0], 0)
@@ -117,7 +115,7 @@ def sweeps(sites: int = 100, bond: int = 256, timed: int = 10, count: int = 20) 
         )
 
 
-def settled(program: str, sites: int = 32, bond: int = 256, count: int = 6) -> Lines:
+def settled(program: str, sites: int = 50, bond: int = 256, count: int = 6) -> Lines:
     """Of any program with the `updates` of examples/symmetric_dmrg.py, such as an earlier one."""
     times, bonds = [time.perf_counter()], []
     for _, size in runpy.run_path(program)["updates"](sites, bond, count):

@@ -303,9 +303,9 @@ def test_a_long_list_is_one_launch_or_enough_for_a_graph(products, launches):
 
 
 @pytest.mark.gpu
-@pytest.mark.sanitize
 @pytest.mark.parametrize("products", [1359, 1360])
 def test_a_long_list_follows_its_buffers_from_call_to_call(rng, products):
+    """It is not for the sanitizer, under which its 12,000 buffers can fill the card."""
     sides, multiply = rng.integers(1, 5, (products, 3)), jax.jit(tj.grouped_matmul)
     calls = [matrices(rng, sides) for _ in range(3)]
     results = [multiply(*lists) for lists in jax.device_put(calls)]

@@ -98,6 +98,15 @@ def test_the_hessian_of_tied_values(outer, differentiate):
     assert hessian(np.diag([0.5, 1]))[0, 1, 0, 1] == pytest.approx(-1)
 
 
+def test_a_second_derivative_of_the_vectors_of_small_values(rng):
+    def projector(a):
+        u = split_matrix(a, absorb="right").left
+        return u @ u.T
+
+    a = random(rng, (4, 4), np.float32) * np.float32([1, 1e-2, 1e-4, 1e-6])
+    assert_exact_or_nan(jax.jit(jax.jacfwd(jax.jacfwd(projector)))(a), np.zeros((4,) * 6, "f"), 1)
+
+
 def test_the_hessian_of_an_untied_value_beside_tied_ones():
     hessian = jax.jit(jax.hessian(lambda a: tj.linalg.eigvalsh(a)[0]))
     assert hessian(np.diag([0.0, 1, 1]))[0, 1, 0, 1] == pytest.approx(-0.5)

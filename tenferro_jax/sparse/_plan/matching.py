@@ -98,7 +98,7 @@ def match_blocks(
     )
 
     order = numbers[target].argsort(kind="stable")
-    products = np.array([left, right, numbers[target]])[:, order]
+    products = np.array([left, right, numbers[target]]).take(order, axis=1)
     groups = batches[M][rows], rows, columns, lhs_columns[left]
     return Matching(
         sides, blocks, (first, second, third), products, tuple(x[order] for x in groups), keys

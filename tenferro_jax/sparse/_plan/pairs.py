@@ -136,18 +136,18 @@ def _weighed(
 def _work(
     matching: Matching, sides: list[SizedSide], batches: np.ndarray | None, tile: tuple[int, ...]
 ) -> float:
-    """The multiply-adds, in whole tiles."""
+    """The multiply-adds, in whole tiles. A dot product would wake BLAS's threads."""
     m, n, k = (
         (np.ceil(sides[i].sizes / step) * step)[matching.groups[i]]
         for i, step in zip((M, N, K), tile, strict=True)
     )
-    return float((m * n if batches is None else m * n * batches) @ k)
+    return float((m * n * (k if batches is None else k * batches)).sum())
 
 
 def _result_size(matching: Matching, sides: list[SizedSide]) -> float:
     groups = matching.matrices[OUT].groups
     batch, m, n = (side.sizes[each] for side, each in zip(sides, groups, strict=False))
-    return float(1.0 * batch * m @ n)
+    return float((1.0 * batch * m * n).sum())
 
 
 def _as_matrices(option: _Option, tensor: int, extents: PerBlock) -> tuple[Layout, np.ndarray]:

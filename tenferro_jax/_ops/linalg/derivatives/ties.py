@@ -58,10 +58,12 @@ def forward(at: Spectrum, read: Sequence[str], da: jax.Array) -> list[jax.Array]
     # The turn of a pair is p over the gap. In a smooth loss it cancels, but its rounding does not.
     p = jnp.abs(jax.lax.stop_gradient(tangents.p))
     turns = (p + p.mT) / nonzero(norm(p, _MATRIX)) / nonzero(jnp.abs(at.gaps))
-    turns *= at.sums if at.rule.kind == "svd" else at.largest
     turns = jnp.where(at.are_kept & ~ties & ~at.on_diagonal, turns, 0)
     is_rough = _anywhere(ties, _no_derivative(at, ("u", "vh", *read)))
-    magnification = jnp.where(is_rough, jnp.inf, turns.max(_MATRIX, keepdims=True))
+    # Two small singular values turn fast however well they are apart, and higher orders compound it.
+    fastest = (turns * at.largest).max(_MATRIX, keepdims=True)
+    magnification = jnp.where(is_rough, jnp.inf, fastest)
+    turns *= at.sums if at.rule.kind == "svd" else at.largest
 
     def marked(name: str) -> jax.Array:
         tangent = tangents.of(name)
