@@ -99,7 +99,7 @@ def _gates(draw: Draw, dtype: str) -> tuple[str, Program, np.ndarray]:
         moved = jnp.asarray(state)
         for gate, axis in zip(gates, axes, strict=True):
             moved = jnp.moveaxis(jnp.tensordot(gate, moved, (1, axis)), 0, axis)
-        return moved
+        return moved * 10 ** float(decades)  # so that the cotangents stay in range too
 
     return f"{count} gates on a state of 1e{decades:.0f}", Program(run), gates
 

@@ -60,7 +60,7 @@ def forward(at: Spectrum, read: Sequence[str], da: jax.Array) -> list[jax.Array]
     turns = (p + p.mT) / nonzero(norm(p, _MATRIX)) / nonzero(jnp.abs(at.gaps))
     turns = jnp.where(at.are_kept & ~ties & ~at.on_diagonal, turns, 0)
     is_rough = _anywhere(ties, _no_derivative(at, ("u", "vh", *read)))
-    # Two small singular values turn fast however well they are apart, and higher orders compound it.
+    # The vectors of small singular values turn fast, and higher orders compound that.
     fastest = (turns * at.largest).max(_MATRIX, keepdims=True)
     magnification = jnp.where(is_rough, jnp.inf, fastest)
     turns *= at.sums if at.rule.kind == "svd" else at.largest
