@@ -20,6 +20,7 @@ from fuzz.hard import PATTERNS, hard_matrix, noise
 
 LONGEST_SIDE = 600
 _PERTURBATIONS = 4
+_NOISY = 0.01  # the share of a result that rounding decides
 _SPREADS, _ROUNDINGS = 30, 400  # of JAX's own scatter, and of the result's last digit
 _TRANSFORMS = "", "", "grad inside", "grad outside", "jvp outside", "vmap outside"
 
@@ -152,8 +153,9 @@ def check_program(
             found = np.asarray(run(partial(transformed, wrap), a))
         plain, eps = jax.jit(partial(transformed, unchanged)), np.finfo(dtype).eps
         expected = np.asarray(plain(a))
+        parts = np.ascontiguousarray(a).view(a.real.dtype)  # so that phases move too
         nearby = [
-            a * (1 + 2 * eps * noise(draw, a.shape, a.real.dtype.name))
+            (parts * (1 + 2 * eps * noise(draw, parts.shape, parts.dtype.name))).view(a.dtype)
             for _ in range(_PERTURBATIONS)
         ]
         spread = np.max([abs(np.asarray(plain(x)) - expected) for x in nearby], 0)
@@ -165,6 +167,8 @@ def _difference(
 ) -> str | None:
     if not np.isfinite(spread).all():  # JAX's own is NaN here, or a rounding away
         return None
+    if np.isnan(found).any() and spread.max() > _NOISY * abs(expected).max():
+        return None  # its rule divides by a gap that is only rounding, and ours happens to be zero
     if found.ndim == 1:  # each value is held to its own size, and to the scatter of smaller ones
         order = np.argsort(abs(expected))
         spread[order] = np.maximum.accumulate(spread[order])

@@ -144,8 +144,9 @@ def _ritz(problem: Problem, krylov: Krylov) -> Ritz:
 def _eigh_of_used(square: Any, largest: Any, is_used: Any) -> tuple[Any, Any]:
     xp = namespace(square)
     square = xp.where(xp.isfinite(largest), square / nonzero(largest), 0)
-    # No value of the square reaches its side, so those of the unused vectors come last.
-    padded = (square + adjoint(square)) / 2 + xp.diag(xp.where(is_used, 0, 2 * len(square)))
+    square = (square + adjoint(square)) / 2
+    # The unused vectors' values lie just past Gershgorin's bound. Larger ones would cost digits.
+    padded = square + xp.diag(xp.where(is_used, 0, abs(square).sum(axis=0).max() + 0.5))
     values, weights = xp.linalg.eigh(padded.astype(square.dtype))
     return xp.where(is_used, values, 0) * largest, xp.where(is_used, weights, 0)
 

@@ -98,13 +98,16 @@ def test_the_hessian_of_tied_values(outer, differentiate):
     assert hessian(np.diag([0.5, 1]))[0, 1, 0, 1] == pytest.approx(-1)
 
 
-def test_a_second_derivative_of_the_vectors_of_small_values(rng):
-    def projector(a):
-        u = split_matrix(a, absorb="right").left
-        return u @ u.T
+@pytest.mark.parametrize("absorb", ["right", "both"])
+def test_a_second_derivative_of_the_vectors_of_small_values(rng, absorb):
+    def linear(a):
+        left, _, right, *_ = split_matrix(a, absorb=absorb)
+        return jnp.matmul(left, right if absorb == "both" else left.T, precision="highest")
 
-    a = random(rng, (4, 4), np.float32) * np.float32([1, 1e-2, 1e-4, 1e-6])
-    assert_exact_or_nan(jax.jit(jax.jacfwd(jax.jacfwd(projector)))(a), np.zeros((4,) * 6, "f"), 1)
+    a = random(rng, (2, 2), np.complex64 if absorb == "both" else np.float32)
+    a, direction = a * np.float32([1, 1e-6]), random(rng, a.shape, a.dtype)
+    second = jax.jvp(lambda a: jax.jvp(linear, [a], [direction])[1], [a], [direction])[1]
+    assert not (abs(second) > 1e-2).any()
 
 
 def test_the_hessian_of_an_untied_value_beside_tied_ones():

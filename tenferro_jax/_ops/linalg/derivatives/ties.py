@@ -58,12 +58,10 @@ def forward(at: Spectrum, read: Sequence[str], da: jax.Array) -> list[jax.Array]
     # The turn of a pair is p over the gap. In a smooth loss it cancels, but its rounding does not.
     p = jnp.abs(jax.lax.stop_gradient(tangents.p))
     turns = (p + p.mT) / nonzero(norm(p, _MATRIX)) / nonzero(jnp.abs(at.gaps))
+    turns *= at.sums if at.rule.kind == "svd" else at.largest
     turns = jnp.where(at.are_kept & ~ties & ~at.on_diagonal, turns, 0)
     is_rough = _anywhere(ties, _no_derivative(at, ("u", "vh", *read)))
-    # The vectors of small singular values turn fast, and higher orders compound that.
-    fastest = (turns * at.largest).max(_MATRIX, keepdims=True)
-    magnification = jnp.where(is_rough, jnp.inf, fastest)
-    turns *= at.sums if at.rule.kind == "svd" else at.largest
+    magnification = jnp.where(is_rough, jnp.inf, at.largest / _least_divisor(at))
 
     def marked(name: str) -> jax.Array:
         tangent = tangents.of(name)
@@ -78,6 +76,14 @@ def forward(at: Spectrum, read: Sequence[str], da: jax.Array) -> list[jax.Array]
         return with_higher_orders(magnification, tangent)
 
     return list(map(marked, read))
+
+
+def _least_divisor(at: Spectrum) -> jax.Array:
+    """Each further derivative may divide by it, whatever the direction of this one."""
+    has_roots = any(power.exponent % 1 for power in at.rule.powers)
+    own = jnp.abs(at.sums) if at.rule.kind == "svd" or has_roots else jnp.inf
+    divisors = jnp.where(at.on_diagonal, own, jnp.abs(at.gaps))
+    return jnp.where(at.are_kept & ~at.is_null, divisors, jnp.inf).min(_MATRIX, keepdims=True)
 
 
 def backward(at: Spectrum, cotangents: Mapping[str, jax.Array]) -> jax.Array:
