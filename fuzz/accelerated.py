@@ -159,17 +159,20 @@ def check_program(
             for _ in range(_PERTURBATIONS)
         ]
         spread = np.max([abs(np.asarray(plain(x)) - expected) for x in nearby], 0)
-    return text, _difference(found, expected, spread, eps)
+    return text, _difference(
+        found, expected, spread, eps, are_values=not transform.startswith("jvp")
+    )
 
 
 def _difference(
-    found: np.ndarray, expected: np.ndarray, spread: np.ndarray, eps: Any
+    found: np.ndarray, expected: np.ndarray, spread: np.ndarray, eps: Any, are_values: bool
 ) -> str | None:
     if not np.isfinite(spread).all():  # JAX's own is NaN here, or a rounding away
         return None
     if np.isnan(found).any() and spread.max() > _NOISY * abs(expected).max():
         return None  # its rule divides by a gap that is only rounding, and ours happens to be zero
-    if found.ndim == 1:  # each value is held to its own size, and to the scatter of smaller ones
+    # Each value is held to its own size, and to the scatter of smaller ones. A tangent is a sum.
+    if found.ndim == 1 and are_values:
         order = np.argsort(abs(expected))
         spread[order] = np.maximum.accumulate(spread[order])
         spread = np.maximum(spread, np.median(spread) * (spread > 4 * eps * abs(expected)))

@@ -110,6 +110,17 @@ def test_a_second_derivative_of_the_vectors_of_small_values(rng, absorb):
     assert not (abs(second) > 1e-2).any()
 
 
+def test_the_hessian_of_the_roots_of_graded_values(rng):
+    def linear(a):
+        left, _, right, *_ = split_matrix(a, absorb="both")
+        return (weights * (left @ right)).real.sum()
+
+    a, weights, direction = random(rng, (3, 3, 2), np.complex128)
+    second = jax.jit(lambda a: jax.jvp(jax.grad(linear), [a], [direction])[1])
+    assert not (abs(second(a * [1, 1e-13])) > 1e-7).any()
+    assert (abs(second(a * [1, 1e-3])) < 1e-7).all()
+
+
 def test_the_hessian_of_an_untied_value_beside_tied_ones():
     hessian = jax.jit(jax.hessian(lambda a: tj.linalg.eigvalsh(a)[0]))
     assert hessian(np.diag([0.0, 1, 1]))[0, 1, 0, 1] == pytest.approx(-0.5)
@@ -247,6 +258,7 @@ def test_polar_is_exact_at_ties_and_nan_at_a_zero(rng, shape):
     assert np.isnan(jax.grad(lambda a: tj.linalg.polar(a)[0].sum())(singular)).all()
 
 
+@pytest.mark.slow
 def test_a_complex_function_that_closes_over_a_tracer(rng):
     def evolution(a, t):
         return tj.linalg.hermitian_function(a, lambda w: jnp.exp(-1j * t * w))

@@ -78,10 +78,13 @@ def forward(at: Spectrum, read: Sequence[str], da: jax.Array) -> list[jax.Array]
     return list(map(marked, read))
 
 
+def _has_roots(at: Spectrum) -> bool:
+    return any(power.exponent % 1 for power in at.rule.powers)
+
+
 def _least_divisor(at: Spectrum) -> jax.Array:
     """Each further derivative may divide by it, whatever the direction of this one."""
-    has_roots = any(power.exponent % 1 for power in at.rule.powers)
-    own = jnp.abs(at.sums) if at.rule.kind == "svd" or has_roots else jnp.inf
+    own = jnp.abs(at.sums) if at.rule.kind == "svd" or _has_roots(at) else jnp.inf
     divisors = jnp.where(at.on_diagonal, own, jnp.abs(at.gaps))
     return jnp.where(at.are_kept & ~at.is_null, divisors, jnp.inf).min(_MATRIX, keepdims=True)
 
@@ -116,6 +119,9 @@ def backward(at: Spectrum, cotangents: Mapping[str, jax.Array]) -> jax.Array:
     size = norm(jax.lax.stop_gradient(result), _MATRIX) * at.scale / loss.unit + loss.total
     magnification = loss.terms(is_tied) / nonzero(size)
     result = nan_where(is_lost | is_too_large(magnification), result)
+    if _has_roots(at):  # their second derivatives cancel to the order of the least value
+        least = jnp.where(at.is_kept, jnp.abs(at.s), jnp.inf).min(-1)[..., None, None]
+        magnification = jnp.maximum(magnification, jnp.sqrt(at.largest / least))
     is_rough = _anywhere(is_tied, _no_derivative(at, ("u", "vh", *vectors)))
     return with_higher_orders(jnp.where(is_rough, jnp.inf, magnification), result)
 
