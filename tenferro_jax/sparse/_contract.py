@@ -23,6 +23,7 @@ from tenferro_jax.sparse._plan.network import (
 )
 from tenferro_jax.sparse._plan.vectors import plan_vdot
 from tenferro_jax.sparse._run import run, run_on, runner_for
+from tenferro_jax.sparse._run.values import scalar_for_jax
 from tenferro_jax.sparse._tensor import BlockTensor, tensor_of, values_of
 
 
@@ -95,7 +96,7 @@ def vdot(a: BlockTensor, b: BlockTensor) -> jax.Array:
     op = "sparse.vdot"
     operands = values_of(op, "a", a), values_of(op, "b", b)
     check_promotion(*operands)
-    return run(plan_vdot, (op, a.structure, b.structure), *operands)[1].for_jax(())
+    return scalar_for_jax(run(plan_vdot, (op, a.structure, b.structure), *operands)[1])
 
 
 def _are_integer_lists(lists: Any) -> bool:

@@ -23,7 +23,7 @@ from tenferro_jax.sparse._pickling import fields_of, public, state_of
 from tenferro_jax.sparse._plan.copies import plan_transpose
 from tenferro_jax.sparse._plan.vectors import plan_norm, plan_projection, plan_sum
 from tenferro_jax.sparse._run import run
-from tenferro_jax.sparse._run.values import InNumPy, Values, is_concrete
+from tenferro_jax.sparse._run.values import InNumPy, Values, is_concrete, scalar_for_jax
 from tenferro_jax.sparse._structure import Key, Structure
 from tenferro_jax.sparse._symmetry import Charge
 
@@ -249,7 +249,7 @@ class BlockTensor:
     def norm(self) -> jax.Array:
         """The Frobenius norm."""
         values = values_of("BlockTensor.norm", "the tensor", self)
-        return run(plan_norm, (self.structure.size,), values)[1].for_jax(())
+        return scalar_for_jax(run(plan_norm, (self.structure.size,), values)[1])
 
     def _combined(self, op: str, function: Function, other: Any) -> Self:
         if not isinstance(other, BlockTensor):

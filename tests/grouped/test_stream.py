@@ -235,6 +235,17 @@ def test_dropped_tensors_and_plans_give_their_memory_back(rng):
     assert pooled() == before and tj.cuda.cache_info().plans.entries == 0
 
 
+def test_a_scalar_of_ours_comes_back_without_being_borrowed(rng, stream):
+    x = -matrix(rng, [2, 3], [4, 1])
+    length, square = x.norm(), sparse.vdot(x, x)
+    with mock.patch.object(stream, "borrow", None):
+        scaled = square * x / length
+    assert_close(dense(scaled), dense(x) * np.linalg.norm(dense(x)))
+    length.delete()
+    with pytest.raises(RuntimeError, match="deleted"):
+        x / length
+
+
 @through_ffi
 def test_running_out_of_memory_is_an_error_that_leaves_the_device_usable(rng):
     x = BlockTensor.from_blocks({(0,): np.ones(1 << 20)})

@@ -11,7 +11,7 @@ from tenferro_jax._scalar import real_dtype
 from tenferro_jax.sparse._plan.vectors import plan_map, plan_with_scalar
 from tenferro_jax.sparse._run import TRACED, Runner, run_on, runner_for
 from tenferro_jax.sparse._run.elementwise import FUNCTIONS
-from tenferro_jax.sparse._run.values import InNumPy, Values
+from tenferro_jax.sparse._run.values import InNumPy, Values, source_of
 
 
 def check_promotion(*operands: Values) -> None:
@@ -50,6 +50,7 @@ def with_scalar(op: str, function: Function, x: Values, scalar: Any) -> Values:
         own = dtype if isinstance(scalar, complex | np.complexfloating) else real_dtype(dtype)
         other: Values = InNumPy(np.array([scalar], own))
     else:
+        scalar = source_of(scalar) or scalar
         other = scalar if isinstance(scalar, Values) else Values(_scalar_array(op, scalar))
         like = other.dtype if other is scalar else other.for_jax()
         dtype = x.dtype if other.dtype is x.dtype else jax.dtypes.result_type(x.dtype, like)

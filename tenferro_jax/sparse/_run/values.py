@@ -1,7 +1,8 @@
 """A tensor's flat buffer, and how it passes between JAX, NumPy and the session's stream."""
 
+import weakref
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -142,6 +143,23 @@ class OnStream(_Result):
             return self._stream.export(self._array, tuple(shapes), start)
         with jax.core.eval_context():
             return self._stream.export(self._array, tuple(shapes), start)
+
+
+# Of the scalars that went to JAX, by their ids. A solver multiplies by them next.
+_sources: dict[int, tuple[Any, Values]] = {}
+
+
+def scalar_for_jax(values: Values) -> jax.Array:
+    array = values.for_jax(())
+    if isinstance(values, _Result):
+        _sources[id(array)] = weakref.ref(array, partial(_sources.pop, id(array))), values
+    return array
+
+
+def source_of(scalar: Any) -> Values | None:
+    """What `scalar_for_jax` made it from. That is cheaper to read than JAX's array."""
+    found = _sources.get(id(scalar))
+    return found[1] if found and not scalar.is_deleted() else None
 
 
 @cache
