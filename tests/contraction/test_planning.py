@@ -44,6 +44,7 @@ EVERY_TARGET = [*TARGETS.values(), target_for(999)]
     st.tuples(*[st.sampled_from(DTYPES + HALVES + OTHER_INTEGERS)] * 2),
     st.sampled_from(EVERY_TARGET),
 )
+@pytest.mark.slow
 def test_every_contraction_has_a_plan_that_fits(case, dtypes, target):
     problem = replace(case, dtypes=(*dtypes, jnp.promote_types(*dtypes))).problem
     assert_fits(plan_contraction(problem, target), target)

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import tenferro_jax as tj
+from tests.support import slow
 from tests.support.backends import lowered_for_cuda, portably
 from tests.support.reference import assert_close, random
 
@@ -80,7 +81,7 @@ TRANSFORMS = {
 
 
 @twins
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("transform", [*list(TRANSFORMS)[:3], *slow(*list(TRANSFORMS)[3:])])
 def test_derivatives(run, rng, name, transform):
     ours, theirs, operands = draw(rng, name)
     derived = TRANSFORMS[transform]

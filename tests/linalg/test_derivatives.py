@@ -108,6 +108,7 @@ def test_only_the_blocks_that_move_get_tangents(rng):
     assert_close(jax.jit(jax.grad(values))(a), u @ vh)
 
 
+@pytest.mark.slow
 def test_through_a_checkpointed_scan_to_second_order(rng):
     def step(a, _):
         result = split_matrix(a + a @ a / 4, max_rank=2, absorb="both")

@@ -39,6 +39,7 @@ def serialised(fn, *operands, platforms=None):
     return export(*operands).serialize()
 
 
+@pytest.mark.slow
 def test_a_second_process_hits_the_persistent_cache(tmp_path):
     program = f"""{PROGRAM}
 import hashlib
