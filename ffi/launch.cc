@@ -76,7 +76,7 @@ Aliases InferAliases(const Call& call, const std::vector<size_t>& updated) {
 
 class Launch : public Handler {
  public:
-  Launch(Session& session, const Call& call) : is_users_(PayloadVersion(call, 2) >= 2) {
+  Launch(Session& session, const Call& call) : is_users_(PayloadVersion(call, 3) == 2) {
     shape_.grid = ReadDimensions(call, "grid");
     shape_.block = ReadDimensions(call, "block");
     shape_.shared_bytes = call.Attribute<int64_t>("shared_bytes");
@@ -84,6 +84,7 @@ class Launch : public Handler {
       shape_.cluster = ReadDimensions(call, "cluster");
       shape_.cooperative = call.Attribute<bool>("cooperative");
     }
+    if (PayloadVersion(call, 3) == 3) shape_.MakeResident(session.device());
     ReadParameters(call);
     kernel_ =
         &session.Cached<LoadedKernel>(call.Attribute<std::string_view>("key"), ReadImage(call));

@@ -1,5 +1,6 @@
 #include "loaded_kernel.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -61,6 +62,14 @@ class Configuration {
 };
 
 }  // namespace
+
+void LaunchShape::MakeResident(const DeviceInfo& device) {
+  constexpr unsigned kLeastBlocks = 4;  // As in _plan/linalg/teams.py.
+  const unsigned blocks = std::min<unsigned>(grid[0], device.sm_count);
+  Require(blocks >= std::min(grid[0], kLeastBlocks),
+          "a decomposition needs four multiprocessors, and this process may use fewer");
+  grid[0] = blocks, cooperative = true;
+}
 
 LoadedKernel::LoadedKernel(const KernelImage& image)
     : module_(LoadModule(image)), image_bytes_(image.content.size()) {

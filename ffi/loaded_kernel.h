@@ -24,6 +24,10 @@ struct LaunchShape {
   unsigned shared_bytes;
   bool cooperative = false;
 
+  // For a kernel that shares out its work among however many blocks there are, and whose blocks
+  // wait for each other. It gets at most one on each multiprocessor, all resident at once.
+  void MakeResident(const DeviceInfo& device);
+
   static size_t Volume(const Dimensions& extents) {
     return size_t{extents[0]} * extents[1] * extents[2];
   }

@@ -90,9 +90,10 @@ void Queue::Zero(CUdeviceptr address, size_t bytes) {
 }
 
 std::shared_ptr<QueuedKernel> Queue::Load(std::string_view key, const KernelImage& image,
-                                          unsigned threads) {
+                                          unsigned threads, bool is_resident) {
   auto loaded = WithDriver([&] { return device_.Cached<LoadedKernel>(key, image); });
-  return std::shared_ptr<QueuedKernel>(new QueuedKernel{*this, std::move(loaded), threads});
+  return std::shared_ptr<QueuedKernel>(
+      new QueuedKernel{*this, std::move(loaded), threads, is_resident});
 }
 
 void Queue::Prepare(const QueuedLaunch& launch) {
@@ -113,6 +114,7 @@ void Queue::Launch(const QueuedLaunch& launch, std::vector<CUdeviceptr>& address
   shape.grid = {launch.grid[0], launch.grid[1], 1};
   shape.block = {launch.kernel->threads, 1, 1};
   shape.shared_bytes = launch.shared_bytes;
+  if (launch.kernel->is_resident) shape.MakeResident(device_.info());
   WithDriver([&] { launch.kernel->loaded->Launch(shape, values.data(), stream_); });
 }
 

@@ -52,6 +52,7 @@ struct QueuedKernel {
   Queue& queue;
   std::shared_ptr<LoadedKernel> loaded;
   unsigned threads;
+  bool is_resident;
 
   ~QueuedKernel();
 };
@@ -80,7 +81,7 @@ class Queue {
   void Zero(CUdeviceptr address, size_t bytes);
 
   std::shared_ptr<QueuedKernel> Load(std::string_view key, const KernelImage& image,
-                                     unsigned threads);
+                                     unsigned threads, bool is_resident);
   void Prepare(const QueuedLaunch& launch);
   void Launch(const QueuedLaunch& launch, std::vector<CUdeviceptr>& addresses);
 

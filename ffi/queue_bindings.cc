@@ -56,8 +56,8 @@ void BindQueue(nb::module_& module) {
                           CUdeviceptr from) { queue.Download(to.data(), from, to.nbytes()); })
       .def("load",
            [](Queue& queue, std::string_view key, const nb::bytes& image, std::string_view name,
-              std::string_view arch, unsigned threads, int carve_out) {
-             return queue.Load(key, {View(image), name, arch, carve_out}, threads);
+              std::string_view arch, unsigned threads, int carve_out, bool is_resident) {
+             return queue.Load(key, {View(image), name, arch, carve_out}, threads, is_resident);
            })
       .def("launch",
            [](Queue& queue, Kernel kernel, Grid grid, unsigned shared_bytes, Addresses addresses,

@@ -40,12 +40,15 @@ class Launch(NamedTuple):
     constants: tuple[bytes, ...] = ()
     options: tuple[str, ...] = ()  # for NVRTC
     carve_out: int = 0  # percent of the most shared memory to set aside; 0 leaves it to the driver
+    # Its blocks wait for each other, so the grid is cut to one on each multiprocessor.
+    is_resident: bool = False
 
     def sized(self, x: int, y: int = 1, *constants: bytes, more_shared: int = 0) -> "Launch":
         """For a kernel whose source has no size in it, and is generated once."""
-        name, source, _, threads, shared, _, options, carve_out = self
-        shared += more_shared
-        return Launch(name, source, (x, y, 1), threads, shared, constants, options, carve_out)
+        name, source, _, threads, shared, _, *rest = self
+        return Launch._make(
+            (name, source, (x, y, 1), threads, shared + more_shared, constants, *rest)
+        )
 
 
 @singledispatch

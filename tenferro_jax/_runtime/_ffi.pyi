@@ -29,7 +29,14 @@ class Queue:
     def upload(self, address: int, host: np.ndarray) -> None: ...
     def download(self, host: np.ndarray, address: int) -> None: ...
     def load(
-        self, key: str, image: bytes, name: str, arch: str, threads: int, carve_out: int
+        self,
+        key: str,
+        image: bytes,
+        name: str,
+        arch: str,
+        threads: int,
+        carve_out: int,
+        is_resident: bool,
     ) -> Kernel: ...
     def launch(
         self,

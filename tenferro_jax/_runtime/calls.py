@@ -21,6 +21,7 @@ from tenferro_jax._runtime.libraries import load_cublas
 from tenferro_jax._scalar import is_half
 
 PAYLOAD_VERSION = 1
+_RESIDENT_VERSION = 3
 _CUDA_DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType_t
 
 Buffers = Mapping[str, Any]
@@ -125,6 +126,7 @@ def _launch_payload(op: str, target: Target, step: Step) -> dict[str, Any]:
         constants += constant
     sources, positions = zip(*parameters, strict=True)
     return {
+        "version": np.int64(_RESIDENT_VERSION if launch.is_resident else PAYLOAD_VERSION),
         "kernel": launch.name,
         "arch": target.arch,
         "key": loaded_key(cubin, launch),

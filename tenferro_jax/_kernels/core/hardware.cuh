@@ -99,6 +99,22 @@ TF_INLINE void acquire_wait(const unsigned* counter, unsigned count) {
 #endif
 }
 
+// Two aligned words that other blocks may be reading or writing. Each is whole, but not the pair.
+TF_INLINE void store_relaxed(unsigned long long* to, unsigned long long first,
+                             unsigned long long second) {
+  asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(first), "l"(second));
+}
+
+TF_INLINE void load_relaxed(const unsigned long long* from, unsigned long long& first,
+                            unsigned long long& second) {
+  asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(first), "=l"(second)
+               : "l"(from));
+}
+
+// For a loop that polls. A GPU switches threads by itself.
+TF_INLINE void let_others_run() {}
+
 #if __CUDA_ARCH__ >= 800
 // NaN-propagating, as the templates of math.cuh are, in one instruction.
 TF_INLINE float maximum(float a, float b) {

@@ -74,7 +74,13 @@ class Link:
         cubin = cubin_for(launch.source, arch, launch.options)
         key = loaded_key(cubin, launch)
         return self.queue.load(
-            key, cubin.image, launch.name, arch, launch.threads, launch.carve_out
+            key,
+            cubin.image,
+            launch.name,
+            arch,
+            launch.threads,
+            launch.carve_out,
+            launch.is_resident,
         )
 
     def readable(self, array: jax.Array) -> tuple[jax.Array, int]:

@@ -67,7 +67,22 @@ void copy_async(T* shared, const T* global, bool valid) {
 inline void prefetch(const void*) {}
 inline void release_increment(unsigned* counter) { ++*counter; }
 
-// Blocks run one after another, so a count that is not there yet never comes.
+inline void store_relaxed(unsigned long long* to, unsigned long long first,
+                          unsigned long long second) {
+  to[0] = first;
+  shim_note_progress(), shim_yield();
+  to[1] = second;
+  shim_note_progress();
+}
+
+inline void load_relaxed(const unsigned long long* from, unsigned long long& first,
+                         unsigned long long& second) {
+  first = from[0], second = from[1];
+}
+
+inline void let_others_run() { shim_yield(); }
+
+// Such blocks run one after another, so a count that is not there yet never comes.
 inline void acquire_wait(const unsigned* counter, unsigned count) {
   if (*counter < count) shim_fail("a block waits for a count that is never reached");
 }

@@ -1,4 +1,4 @@
-// Runs a grid on the host: one block at a time, its threads as fibers.
+// Runs a grid on the host, its threads as fibers: one block at a time, or a resident grid at once.
 //
 // It is as unhelpful as CUDA allows. Shared memory starts as garbage, an asynchronous copy lands
 // only when it is waited for, and each thread runs as far ahead as the barriers let it.
@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <deque>
+#include <memory>
 #include <vector>
 
 #include "core/hardware.cuh"
@@ -23,7 +24,8 @@ char* shim_shared_memory;
 namespace {
 
 constexpr unsigned kMostThreads = 1024, kWarp = 32, kStackBytes = 1 << 17, kGuardBytes = 1 << 18;
-constexpr char kPoison = -1;  // NaN in every float type.
+constexpr unsigned kMultiprocessors = 4;  // The fewest that a resident grid may find.
+constexpr char kPoison = -1;              // NaN in every float type.
 
 struct Range {
   const char *begin, *end;
@@ -55,18 +57,25 @@ struct Warp {
   double a[2][16][4], b[2][4][8], shuffled[2][kWarp];
 };
 
-Thread threads[kMostThreads];
-Warp warps[kMostThreads / kWarp];
-Barrier block_barrier;
+struct Block {
+  Index index;
+  Thread threads[kMostThreads];
+  Warp warps[kMostThreads / kWarp];
+  Barrier barrier;
+  bool any_vote;
+  std::vector<char> shared;
+  std::unique_ptr<char[]> stacks[kMostThreads];
+};
+
+Block blocks[kMultiprocessors], *block;
 jmp_buf scheduler;
-unsigned block_size, progress;
+unsigned block_size, shared_size, progress;
 void (*entry)(void**);
 void** parameters;
 std::vector<Range> buffers;
-Range shared_range;
 const char* failure;
 
-Thread& self() { return threads[threadIdx.x]; }
+Thread& self() { return block->threads[threadIdx.x]; }
 
 void yield() {
   if (_setjmp(self().resume) == 0) _longjmp(scheduler, 1);
@@ -90,11 +99,11 @@ void thread_main() {
 
 // Gives a thread a stack of its own. Later switches use longjmp, which makes no system call.
 void start(unsigned thread) {
-  static std::vector<char> stacks[kMostThreads];
-  stacks[thread].resize(kStackBytes);
+  auto& stack = block->stacks[thread];
+  if (!stack) stack.reset(new char[kStackBytes]);
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {stacks[thread].data(), 0, kStackBytes};
+  context.uc_stack = {stack.get(), 0, kStackBytes};
   makecontext(&context, thread_main, 0);
   threadIdx.x = thread;
   if (_setjmp(scheduler) == 0) setcontext(&context);
@@ -105,19 +114,34 @@ void resume(unsigned thread) {
   if (!self().finished && _setjmp(scheduler) == 0) _longjmp(self().resume, 1);
 }
 
-void run_block(bool backwards) {
-  block_barrier = {};
-  for (unsigned i = 0; i < block_size; ++i) {
-    threads[i].finished = false;
-    threads[i].copy_groups.assign(1, {});
-    threads[i].exchanges = 0;
-    warps[i / kWarp].barrier = {};
+// The blocks from `first` on, side by side. Every other one takes its threads backwards.
+void run_blocks(Index first, unsigned count) {
+  for (block = blocks; block < blocks + count; ++block, ++first.x) {
+    block->index = first, block->barrier = {};
+    std::fill_n(block->shared.begin(), shared_size, kPoison);
+    for (unsigned i = 0; i < block_size; ++i) {
+      Thread& thread = block->threads[i];
+      thread.finished = false, thread.exchanges = 0;
+      thread.copy_groups.assign(1, {});
+      block->warps[i / kWarp].barrier = {};
+    }
   }
-  const auto finished = [](const Thread& thread) { return thread.finished; };
-  while (!failure && !std::all_of(threads, threads + block_size, finished)) {
-    progress = 0;
-    for (unsigned i = 0; i < block_size; ++i) resume(backwards ? block_size - 1 - i : i);
-    if (progress == 0) failure = "some threads never reach a barrier";
+  const auto is_finished = [](const Block& each) {
+    return std::all_of(each.threads, each.threads + block_size,
+                       [](const Thread& thread) { return thread.finished; });
+  };
+  while (!failure && !std::all_of(blocks, blocks + count, is_finished)) {
+    const unsigned before = progress;
+    for (block = blocks; block < blocks + count; ++block) {
+      blockIdx = block->index, shim_shared_memory = block->shared.data();
+      const bool backwards = (blockIdx.x + blockIdx.y) % 2;
+      // It runs until it waits for another block, and so gets as far ahead as it can.
+      for (unsigned seen = progress - 1; !failure && seen != progress;) {
+        seen = progress;
+        for (unsigned i = 0; i < block_size; ++i) resume(backwards ? block_size - 1 - i : i);
+      }
+    }
+    if (progress == before) failure = "some threads never reach a barrier";
   }
 }
 
@@ -125,10 +149,10 @@ void run_block(bool backwards) {
 
 extern "C" {
 
-void __syncthreads() { wait_at(block_barrier, block_size); }
+void __syncthreads() { wait_at(block->barrier, block_size); }
 
 bool __syncthreads_or(bool vote) {
-  static bool any;
+  bool& any = block->any_vote;
   any = false;
   __syncthreads();
   any |= vote;
@@ -140,7 +164,7 @@ bool __syncthreads_or(bool vote) {
 
 void shim_copy_async(void* shared, const void* global, unsigned bytes, bool valid) {
   const auto holds_source = [&](Range buffer) { return buffer.holds(global, bytes); };
-  if (!shared_range.holds(shared, bytes)) {
+  if (!Range{shim_shared_memory, shim_shared_memory + shared_size}.holds(shared, bytes)) {
     failure = "a copy goes outside shared memory";
   } else if (valid && std::none_of(buffers.begin(), buffers.end(), holds_source)) {
     failure = "a copy reads outside every buffer";
@@ -169,7 +193,7 @@ void shim_wait_for_copies(unsigned pending) {
 }
 
 void shim_mma(double* c[4], double a0, double a1, double b) {
-  Warp& warp = warps[threadIdx.x / kWarp];
+  Warp& warp = block->warps[threadIdx.x / kWarp];
   const unsigned g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4, set = self().exchanges++ % 2;
   warp.a[set][g][t] = a0;
   warp.a[set][g + 8][t] = a1;
@@ -183,7 +207,7 @@ void shim_mma(double* c[4], double a0, double a1, double b) {
 }
 
 double shim_shuffle(double x, unsigned lane) {
-  Warp& warp = warps[threadIdx.x / kWarp];
+  Warp& warp = block->warps[threadIdx.x / kWarp];
   const unsigned set = self().exchanges++ % 2;
   warp.shuffled[set][threadIdx.x % kWarp] = x;
   wait_at(warp.barrier, kWarp);
@@ -192,28 +216,26 @@ double shim_shuffle(double x, unsigned lane) {
 
 // Returns what went wrong, or null.
 const char* shim_launch(void (*kernel)(void**), void** kernel_parameters, const Range* ranges,
-                        unsigned range_count, unsigned grid_x, unsigned grid_y, unsigned block,
-                        unsigned shared_bytes) {
+                        unsigned range_count, unsigned grid_x, unsigned grid_y, unsigned threads,
+                        unsigned shared_bytes, bool is_resident) {
+  const unsigned at_once = is_resident ? min(grid_x, kMultiprocessors) : 1;
   entry = kernel;
   parameters = kernel_parameters;
   buffers.assign(ranges, ranges + range_count);
-  gridDim = {grid_x, grid_y, 1};
-  block_size = block;
+  gridDim = {is_resident ? at_once : grid_x, grid_y, 1};
+  block_size = threads, shared_size = shared_bytes;
   failure = nullptr;
-  std::vector<char> memory(shared_bytes + kGuardBytes, kPoison);
-  shim_shared_memory = memory.data();
-  shared_range = {memory.data(), memory.data() + shared_bytes};
-
-  for (unsigned i = 0; i < block; ++i) start(i);
-  for (blockIdx.y = 0; blockIdx.y < grid_y; ++blockIdx.y) {
-    for (blockIdx.x = 0; blockIdx.x < grid_x && !failure; ++blockIdx.x) {
-      std::fill_n(memory.begin(), shared_bytes, kPoison);
-      run_block(/*backwards=*/(blockIdx.x + blockIdx.y) % 2);
-    }
+  for (block = blocks; block < blocks + at_once; ++block) {
+    block->shared.assign(shared_bytes + kGuardBytes, kPoison);
+    for (unsigned i = 0; i < threads; ++i) start(i);
   }
-  const bool guard_intact =
-      std::count(memory.begin() + shared_bytes, memory.end(), kPoison) == kGuardBytes;
-  return failure ? failure : guard_intact ? nullptr : "a store goes outside shared memory";
+  for (unsigned y = 0; y < gridDim.y; ++y) {
+    for (unsigned x = 0; x < gridDim.x && !failure; x += at_once) run_blocks({x, y, 0}, at_once);
+  }
+  const bool guards_intact = std::all_of(blocks, blocks + at_once, [](const Block& each) {
+    return std::count(each.shared.begin() + shared_size, each.shared.end(), kPoison) == kGuardBytes;
+  });
+  return failure ? failure : guards_intact ? nullptr : "a store goes outside shared memory";
 }
 
 }  // extern "C"
