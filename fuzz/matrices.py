@@ -25,9 +25,10 @@ _SPECTRA: dict[str, Callable[[Draw, int], np.ndarray]] = {
     "tied": lambda draw, n: 10.0 ** -(np.arange(n) // draw.size(2, n) * 3 * draw.rng.random() % 20),
     "rank-deficient": lambda draw, n: np.logspace(0, -2, n) * (np.arange(n) < draw.size(1, n - 1)),
     "flat": lambda draw, n: np.linspace(1, draw.choice([0.5, 1 - 1e-9, 1]), n),
+    "clustered": lambda draw, n: 1 + np.arange(n) % draw.size(1, n) * 0.1 ** draw.integer(8, 16),
     "zero": lambda _, n: np.zeros(n),
 }
-_KINDS = *_SPECTRA, "graded", "tied", "scaled columns", "sparse", "constant"
+_KINDS = *_SPECTRA, "graded", "tied", "scaled columns", "sparse", "constant", "glued"
 
 
 class Matrix(NamedTuple):
@@ -95,6 +96,8 @@ def draw_problem(number: int, longest: int = LONGEST_SIDE) -> Problem:
         return prod(shape) * min(shape[-2:]) * (4 if "complex" in dtype else 1) / longest**3
 
     first, keep = sides(low), None
+    if kind != "eigh" and is_large and draw.chance(0.2):  # for a tree of QRs
+        first = tuple(draw.shuffled([longest * draw.size(2, 40), draw.size(1, longest // 24)]))
     if kind != "qr" and draw.chance(0.6 if is_large else 0.25):
         few = draw.chance(0.7 if is_large else 0.3)  # for subspace iteration
         keep = draw.size(1, min(first) / 32) if few else draw.integer(1, min(first))
@@ -113,6 +116,13 @@ def _noise(draw: Draw, shape: Shape, dtype: str) -> np.ndarray:
     return real + 1j * draw.rng.normal(size=shape) if "complex" in dtype else real
 
 
+def glued_wilkinson(side: int, period: int, glue: float) -> np.ndarray:
+    """A tridiagonal matrix whose values come in very tight clusters."""
+    places = np.arange(side) % period
+    beside = np.diag(np.where(places[1:] == 0, glue, 1), 1)
+    return np.diag(abs(places - period // 2)) + beside + beside.T
+
+
 def _matrix(draw: Draw, problem: Problem, u: np.ndarray, v: np.ndarray) -> Matrix:
     shape, side, dtype = (len(u), len(v)), u.shape[1], problem.dtype
     traits = [kind := draw.choice(_KINDS)]
@@ -126,6 +136,9 @@ def _matrix(draw: Draw, problem: Problem, u: np.ndarray, v: np.ndarray) -> Matri
         a = _noise(draw, shape, dtype) * scales * (scales[:, None] if problem.kind == "eigh" else 1)
     elif kind == "sparse":  # with exact ties, and rows and columns of zeros
         a = np.round(_noise(draw, shape, dtype)) * (draw.rng.random(shape) < 1 / max(shape))
+    elif kind == "glued":
+        a = glued_wilkinson(side, 1 + 2 * draw.size(1, 15), 0.1 ** draw.integer(0, 16))
+        a = np.pad(a, [(0, length - side) for length in shape])
     else:
         a = np.full(shape, _noise(draw, (), dtype))
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 
 from tenferro_jax._codegen.source import Launch, c_type, instantiate, launch_of
-from tenferro_jax._plan.linalg import small
+from tenferro_jax._plan.linalg import small, teams
 from tenferro_jax._plan.linalg.grouped import (
     GroupKernel,
     Stage,
@@ -18,7 +18,7 @@ from tenferro_jax._plan.linalg.problem import Kind
 from tenferro_jax._plan.linalg.workspace import PANEL, THREADS
 from tenferro_jax._scalar import real_dtype
 
-_BLOCKS_PER_SM = {"f": 2, "c": 1}  # as the registers allow
+_DIVIDE_SCRATCH_BYTES = 128 * (PANEL + 4) * 8 + 32  # most of it for a chunk of weights
 # How many leading bits of the cosine between two columns must be zero, by a real operand's bytes.
 _TOLERANCE_BITS = {8: 48, 4: 30}
 
@@ -27,11 +27,11 @@ _BUFFERS = {"buffers": "const __grid_constant__ P::Buffers"}
 _PARAMETERS = {
     Stage.MEASURE: _BUFFERS,
     Stage.LOAD: {"exponents": "const u32*", **_BUFFERS},
-    Stage.FACTOR: {**_WORKSPACE, "counters": "u32*", "staged_rows": "u32", "pass": "u32"},
-    Stage.ROTATE: {**_WORKSPACE, "progress": "GroupProgress*", "settings": "JacobiSettings"},
-    Stage.SORT: _WORKSPACE,
+    Stage.FACTOR: {**_WORKSPACE, "counters": "u32*", "staged_rows": "u32"},
+    Stage.REDUCE: {**_WORKSPACE, "mail": "Packet*", "settings": "TeamSettings"},
+    Stage.JOIN: _WORKSPACE,
+    Stage.DIVIDE: {**_WORKSPACE, "counters": "u32*", "tasks_in_all": "u32"},
     Stage.APPLY_Q: {**_WORKSPACE, "staged_rows": "u32"},
-    Stage.SHIFT: _WORKSPACE,
     Stage.STORE: {**_WORKSPACE, **_BUFFERS},
 }
 _TABLES = {"matrices": "const Matrix*", "tasks": "const Task*"}
@@ -69,46 +69,49 @@ def _small(kind: Kind, dtype: np.dtype, buffers: int, keeps_signs: bool) -> Laun
 
 @launch_of.register
 def group_launch(kernel: GroupKernel) -> Launch:
-    stage, dtype = kernel.stage, kernel.dtype
-    launch = _stage(stage, kernel.kind, dtype, kernel.buffers, kernel.keeps_signs)
-    grid, staged, constants = (kernel.tasks, 1), 0, []
+    stage, dtype, tasks = kernel.stage, kernel.dtype, kernel.tasks
+    own = kernel.teams if stage is Stage.REDUCE else None
+    threads = own.threads if own else THREADS
+    launch = _stage(stage, kernel.kind, dtype, kernel.buffers, kernel.keeps_signs, threads)
+    if own:
+        settings = struct.pack("QII", kernel.packets, tasks // kernel.batch, own.shared_bytes)
+        launch = launch._replace(shared_bytes=own.shared_bytes, is_resident=own.is_resident)
+        return launch.sized(tasks, 1, settings)
+    if stage is Stage.DIVIDE:
+        return launch.sized(tasks * kernel.rounds, 1, struct.pack("I", tasks))
+    sides = 1 + (kernel.kind == "svd" and stage in (Stage.JOIN, Stage.APPLY_Q))
     if stage in (Stage.FACTOR, Stage.APPLY_Q):
         staged = staged_bytes(kernel.staged_rows, np.result_type(dtype, "f8").itemsize)
-        constants.append(struct.pack("I", kernel.staged_rows))
-    if stage is Stage.FACTOR:
-        constants.append(struct.pack("I", kernel.is_second_pass))
-    elif stage is Stage.APPLY_Q:
-        grid = kernel.tasks, 2 if kernel.kind == "svd" else 1
-    elif stage is Stage.ROTATE:
-        # Two blocks for each pair are enough: one rotates, and one already waits for the next step.
-        grid = min(2 * kernel.tasks, _BLOCKS_PER_SM[dtype.kind] * kernel.multiprocessors), 1
-        tolerance = 2.0 ** -_TOLERANCE_BITS[real_dtype(dtype).itemsize]
-        constants.append(struct.pack("dI4x", tolerance, kernel.is_second_pass))
-    return launch.sized(*grid, *constants, more_shared=staged)
+        return launch.sized(tasks, sides, struct.pack("I", kernel.staged_rows), more_shared=staged)
+    return launch.sized(tasks, sides)
 
 
 @cache
-def _stage(stage: Stage, kind: Kind, dtype: np.dtype, buffers: int, keeps_signs: bool) -> Launch:
+def _stage(
+    stage: Stage, kind: Kind, dtype: np.dtype, buffers: int, keeps_signs: bool, threads: int
+) -> Launch:
     wide = np.result_type(dtype, "f8")
-    members: dict[str, Any] = {"kThreads": THREADS, "Wide": c_type(wide)}
-    if buffers or stage is Stage.APPLY_Q:
-        members["kKind"] = get_args(Kind).index(kind)
+    members: dict[str, Any] = {"kThreads": threads, "Wide": c_type(wide)}
+    members["kKind"] = get_args(Kind).index(kind)
     if buffers:
         members |= _list_members(dtype, buffers)
     if stage is Stage.STORE:
         members["kKeepsSigns"] = keeps_signs
+    householder = householder_scratch_bytes(wide.itemsize)
     scratch = {
-        Stage.FACTOR: householder_scratch_bytes(wide.itemsize),
-        Stage.APPLY_Q: householder_scratch_bytes(wide.itemsize),
-        Stage.ROTATE: 13 * THREADS * wide.itemsize,
+        **dict.fromkeys((Stage.FACTOR, Stage.JOIN, Stage.APPLY_Q), householder),
+        Stage.REDUCE: teams.SCRATCH_BYTES,
+        Stage.DIVIDE: _DIVIDE_SCRATCH_BYTES,
         Stage.STORE: 3 * PANEL * wide.itemsize,
     }.get(stage, 0)
+    # As the registers allow.
+    blocks = {Stage.REDUCE: teams.TEAM_THREADS // threads, Stage.DIVIDE: 2}
     return instantiate(
         f"linalg/{stage.header}.cuh",
         {**members, "kScratchBytes": scratch},
         _TABLES | _PARAMETERS[stage],
         0,
-        _BLOCKS_PER_SM[wide.kind],
+        blocks.get(stage, 1 if wide.kind == "c" else 2),
         stage.function,
         shared_bytes=scratch,
     )

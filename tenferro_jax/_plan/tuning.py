@@ -126,6 +126,7 @@ class LinalgModel(NamedTuple):
     library_call: float = 450e-6
     batched_matrix: float = 0.02e-6
     qr_column: float = 5e-6
+    qr_row: float = 0.85e-9  # in each column, for a row below the square
     qr_products: float = 4
     unblocked_qr_flop: float = 1e-9  # one thread block takes a whole matrix
     cholesky_column: float = 2e-6
@@ -143,11 +144,17 @@ class LinalgModel(NamedTuple):
     unstaged_slowdown: float = 3  # of those products, if shared memory cannot hold the panel
     reflect_latency: float = 2.8e-6  # to apply one panel's reflectors to another
     reflect_products: float = 13
-    visit_latency: float = 8.5e-6  # to rotate a pair of panels
-    visit_products: float = 26
-    sweeps: float = 9
+    reduce_column: float = 1.65e-6  # for a step of the reduction to a tridiagonal matrix
+    exchange: float = 0.3e-6  # among the blocks of a team
+    exchanged_word: float = 1.3e-9
+    chip_byte: float = 27e-12  # for a block to update a byte in shared memory
+    off_chip_passes: float = 1
+    round_latency: float = 10e-6  # of divide and conquer
+    merged_entry: float = 0.42e-9
+    bidiagonal: float = 1.7  # times as long, for both of those
     overlapping_blocks: float = 1.5  # on a multiprocessor
-    # One warp for a matrix. These two are estimates from instruction counts, and are not fitted.
+    # One warp for a matrix. These are estimates from instruction counts, and are not fitted.
+    sweeps: float = 9
     warp_step: float = 0.25e-6  # for one reflector, or one set of rotations
     warp_row: float = 0.02e-6
 

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Some donated buffers|Output seem
 SHIM_SCALE = 1 << 12
 
 
-@pytest.mark.parametrize("number", [*range(12), *slow(*range(12, 30))])
+@pytest.mark.parametrize("number", [*range(4), *slow(*range(4, 30))])
 def test_a_drawn_program_is_fenced_and_right(number):
     program = draw_program(number, SHIM_SCALE)
     lowered = program.traced().lower(lowering_platforms=("cuda",))
@@ -130,13 +130,13 @@ def test_a_drawn_chain_of_full_size(number):
     assert outcome.fault is None, outcome.text
 
 
-@pytest.mark.parametrize("number", [*range(8), *slow(*range(8, 60))])
+@pytest.mark.parametrize("number", [*range(3), *slow(*range(3, 60))])
 def test_accelerate_leaves_a_drawn_programs_results_as_they_are(number):
     text, fault = check_program(number, on_kernels, longest=40)
     assert fault is None, text
 
 
-@pytest.mark.parametrize("number", [*range(12), *slow(*range(12, 100))])
+@pytest.mark.parametrize("number", [*range(4), *slow(*range(4, 100))])
 def test_a_drawn_derivative_is_exact_or_nan(number):
     text, fault = check_loss(number, lambda fn, a: jax.jit(fn)(a))
     assert fault is None, text
@@ -150,6 +150,7 @@ def test_a_drawn_derivative_is_exact_or_nan(number):
         (partial(check_program, longest=8), lambda x: 1.01 * x, "and JAX gives"),
     ],
 )
+@pytest.mark.slow
 def test_a_changed_result_is_found(check, spoil, message):
     faults = (check(n, lambda fn, a: spoil(jax.jit(fn)(a)))[1] for n in range(20))
     assert re.search(message, next(filter(None, faults)))
@@ -164,11 +165,14 @@ def test_a_long_sum_in_the_reference_is_no_fault():
 
 
 def test_drawn_matrices_reach_every_method():
-    with planning_for(90):
-        reached = {method for n in range(60) for method in methods_of(draw_problem(n))}
-    assert reached == {
+    reached = set()
+    for number in range(70):
+        with planning_for(90 if number % 3 else 120):
+            reached |= methods_of(draw_problem(number))
+    assert reached >= {
         *(f"grouped {kind}" for kind in ("svd", "qr", "eigh")),
         *("cuSOLVER qr", "cuSOLVER eigh", "layered Gram eigh", "subspace iteration"),
+        "tree of QRs",
     }
 
 

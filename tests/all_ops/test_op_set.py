@@ -293,7 +293,7 @@ def test_every_template_compiles_without_spills(capability):
             (tj.vdot(z, z), tj.einsum("akb,jk->bja", tall, small)),
             (tj.grouped_matmul([z], [z]), (blocks * z[0, 0]).todense()),
             (tj.linalg.grouped_svd([z[:39, :7]] * 40), tj.linalg.grouped_eigh([z[:39, :39]] * 40)),
-            tj.linalg.grouped_svd([z[:9, :7]] * 40),
+            (tj.linalg.grouped_svd([z[:9, :7]] * 40), tj.linalg.grouped_qr([z[:39, :7]] * 40)),
             [tj.matmul(large, large, precision=x) for x in ("emulated", "tensorfloat32")],
             tj.matmul(double, double, precision="3m"),
             tj.einsum("ab,bc,cd,de,ef,fg,gh,hi,ij", z[:, :3], *[z[:3, :3]] * 8, optimize=in_order),

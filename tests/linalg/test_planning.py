@@ -34,15 +34,18 @@ def keeping(count, **options):
 @pytest.mark.parametrize(
     ("fn", "shape", "method"),
     [
-        (tj.linalg.svd, (3000, 3000), "layered Gram eigh"),
+        (tj.linalg.svd, (2000, 2000), "grouped Householder reduction"),
+        (tj.linalg.svd, (8000, 8000), "layered Gram eigh"),
+        (tj.linalg.svd, (24, 200_000), "tree of QRs"),
+        (tj.linalg.qr, (20_000, 200), "tree of QRs"),
         (tj.linalg.qr, (6000, 6000), "cuSOLVER qr"),
-        (tj.linalg.eigh, (3000, 3000), "cuSOLVER eigh"),
-        (keeping(1500), (3000, 3000), "layered Gram eigh"),
+        (tj.linalg.eigh, (8000, 8000), "cuSOLVER eigh"),
+        (keeping(3000), (8000, 8000), "layered Gram eigh"),
         (keeping(50), (3000, 5000), "subspace iteration"),
         (keeping(50, method="eigh"), (4000, 4000), "subspace iteration"),
         (tj.linalg.eigh, (1000, 32, 32), "grouped warp per matrix"),
-        (keeping(20), (60, 60), "grouped block Jacobi"),
-        (jax.vmap(tj.linalg.svd), (70, 90, 90), "grouped block Jacobi (70 matrices)"),
+        (keeping(20), (60, 60), "grouped divide and conquer"),
+        (jax.vmap(tj.linalg.svd), (70, 90, 90), "grouped divide and conquer (70 matrices)"),
     ],
 )
 def test_the_method_follows_the_shape_and_the_share_kept(fn, shape, method):
@@ -59,10 +62,15 @@ def test_large_matrices_never_reach_the_unblocked_batched_qr(capability, shape):
     assert f"(tensor<{shape[1]}x{shape[2]}xf64>)" in call
 
 
+@pytest.mark.parametrize("values", [tj.linalg.svdvals, tj.linalg.eigvalsh])
+def test_values_alone_apply_no_reflectors(values):
+    assert not any("apply Q" in x for x in strategies(values, matrices(500, 500)))
+
+
 def test_a_group_takes_few_launches_and_leaves_its_giant_to_the_library():
-    blocks = [matrices(side, side) for side in [4000, *range(1, 200)]]
+    blocks = [matrices(side, side) for side in [9000, *range(1, 200)]]
     found = strategies(tj.linalg.grouped_svd, blocks)
-    assert len(found) == 9 and found[0] == "layered Gram eigh" and "(199 matrices)" in found[1]
+    assert len(found) == 8 and found[0] == "layered Gram eigh" and "(199 matrices)" in found[1]
 
 
 @pytest.mark.slow
@@ -89,7 +97,7 @@ def test_sizes_change_no_source_and_every_launch_fits(target):
         assert all(target.blocks_per_sm(x.threads, x.shared_bytes, 1) for x in launches)
         return [launch.source for launch in launches]
 
-    assert sources(*range(8, 500, 8)) == sources(3, 70, 100, 5, 2000, 9)
+    assert sources(*range(8, 500, 8)) == sources(3, 70, 100, 5, 300, 9)
 
 
 @pytest.mark.parametrize("method", ["svd", "eigh"])

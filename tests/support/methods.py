@@ -1,32 +1,37 @@
 """Making the planner choose one method of decomposition, whatever the sizes."""
 
 from contextlib import ExitStack, contextmanager
-from math import inf
 from unittest import mock
 
-from tenferro_jax._plan.linalg import choose
-from tenferro_jax._plan.linalg.grouped import GroupedTime
+from tenferro_jax._plan.linalg import choose, methods
 from tenferro_jax._plan.linalg.library import SubspaceIteration
+from tenferro_jax._plan.linalg.times import NEVER, Time
 
 
 def _forget_plans():
-    choose.plan_decompositions.cache_clear()
-    choose.plan_leading.cache_clear()
+    for planner in choose.plan_decompositions, choose.plan_leading, choose.plan_values:
+        planner.cache_clear()
 
 
 @contextmanager
 def forcing(method, budget=60):
-    """The method is "kernels", "library" or "subspace"."""
-    seconds = 0 if method == "kernels" else inf
+    """The method is "kernels", "library", "subspace", or "tree" where that fits."""
+
+    def together(stack, target):
+        is_ours = not methods.TREE.fits(stack, target) if method == "tree" else method == "kernels"
+        return Time(0, 0) if is_ours else NEVER
+
+    def alone(stack, target):
+        among = [methods.TREE] * (method == "tree") + [methods.CUSOLVER, methods.LAYERED_GRAM]
+        return next(x for x in among if x.fits(stack, target)), 1
 
     def iteration(stack, keep, *_):
         return SubspaceIteration(stack, keep, 4, budget) if method == "subspace" else None
 
+    stand_ins = {"time_together": together, "best_alone": alone, "_iteration": iteration}
+    stand_ins["least_seconds"] = lambda *_: 0 if method in ("kernels", "tree") else 1e9
     with ExitStack() as stack:
-        stack.enter_context(
-            mock.patch.object(choose, "_kernel_seconds", lambda *_: GroupedTime(seconds, seconds))
-        )
-        stack.enter_context(mock.patch.object(choose, "_iteration", iteration))
+        stack.enter_context(mock.patch.multiple(choose, **stand_ins))
         stack.callback(_forget_plans)
         _forget_plans()
         yield

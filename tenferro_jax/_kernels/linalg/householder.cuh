@@ -24,6 +24,12 @@ struct Reflector {
     multiply_add(overlap, shift, conjugate(first));
     return {shift, -shift, reciprocal(overlap)};
   }
+
+  // The vector's first entry.
+  TF_INLINE T shifted(T first) const {
+    accumulate(first, convert<T>(shift));
+    return first;
+  }
 };
 
 // Shared memory. After it comes the block's panel, if that has at most `staged_rows` rows.
@@ -62,10 +68,9 @@ TF_INLINE void reflect(Columns<T> reflectors, u32 index, Columns<T> panel,
   for (u32 k = 0; k < kPanel; ++k) multiply_add(weight, scratch.t[i][k], scratch.products[k][j]);
   scratch.weights[i][j] = negated(weight);
   __syncthreads();
-  for_each_row_tile(first, panel.rows, [&](u32 row) {
-    const RowTile<T, kPanel> tile([&](u32 column) { return &v(row, column); });
-    tile.template multiply<true>(scratch.weights, 0,
-                                 [&](u32 column) { return &panel(row, column); });
+  for_each_row_tile(first, v.rows, [&](u32 row) {
+    multiply_rows([&](u32 column) { return &v(row, column); }, scratch.weights, kPanel, true,
+                  [&](u32 column) { return &panel(row, column); });
   });
   __syncthreads();
 }
@@ -138,15 +143,14 @@ TF_INLINE void store_t(Columns<T> v, u32 top, Columns<T> home, HouseholderScratc
 // factored. Tickets follow the panels' order, so a block waits only for blocks that have started.
 template <class P>
 TF_INLINE void householder_qr(const Matrix* matrices, const Task* panels,
-                              typename P::Wide* workspace, u32* counters, u32 staged_rows,
-                              u32 pass) {
+                              typename P::Wide* workspace, u32* counters, u32 staged_rows) {
   using T = typename P::Wide;
   auto& scratch = HouseholderScratch<T>::template get<P>();
   if (threadIdx.x == 0) scratch.ticket = atomicAdd(counters, 1u);
   __syncthreads();
   const auto job = Job<T>::numbered(scratch.ticket, matrices, panels, workspace);
   u32* factored = counters + 1 + job.matrix_number();
-  const Columns<T> whole = job[job.matrix->reflectors[pass]], home = whole.panel(job.index);
+  const Columns<T> whole = job[job.matrix->loaded], home = whole.panel(job.index);
   const Columns<T> panel = scratch.stage(home, staged_rows);
   const u32 top = job.index * kPanel, side = min(whole.rows, job.matrix->panels * kPanel);
 
@@ -165,11 +169,11 @@ TF_INLINE void householder_qr(const Matrix* matrices, const Task* panels,
     T r = panel(row, j), v{};
     if (row >= top + j) {
       const Reflector<T> reflector = scratch.reflectors[j];
-      v = r;
-      if (row == top + j) accumulate(v, convert<T>(reflector.shift));
+      v = row == top + j ? reflector.shifted(r) : r;
       r = convert<T>(row == top + j ? reflector.diagonal : 0);
     }
-    if (row < side) triangle(top + j, row) = conjugate(r);
+    if (row < side && P::kKind == kQr) triangle(top + j, row) = conjugate(r);
+    if (row < side && P::kKind != kQr) triangle(row, top + j) = r;
     if (row >= top) home(row, j) = panel(row, j) = v;
   });
   if (!has_reflectors) return;
@@ -179,28 +183,57 @@ TF_INLINE void householder_qr(const Matrix* matrices, const Task* panels,
   if (threadIdx.x == 0) release_increment(factored);
 }
 
-// Multiplies the vectors of pass blockIdx.y by its Q. Those of the last pass of a QR or an SVD
-// start as the identity.
+// The side whose reflectors and vectors a block takes: 0 for the left.
+template <class P>
+TF_INLINE u32 own_side() {
+  return P::kKind == kEigh ? 1 : blockIdx.y;
+}
+
+// Gives each panel of a reduction's reflectors its T.
+template <class P>
+TF_INLINE void join_reflectors(const Matrix* matrices, const Task* panels,
+                               typename P::Wide* workspace) {
+  using T = typename P::Wide;
+  auto& scratch = HouseholderScratch<T>::template get<P>();
+  const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
+  const Columns<T> v = job[job.matrix->reflectors[own_side<P>()]].panel(job.index);
+  const u32 top = job.index * kPanel, j = threadIdx.x;
+  if (j < kPanel) scratch.reflectors[j].tau = top + j < job.matrix->columns ? tau_of(v, j) : T{};
+  store_t(v, top, v, scratch);
+}
+
+// Makes a panel of Q from the identity, or of a side's vectors from those of the reduced matrix.
 template <class P>
 TF_INLINE void apply_q(const Matrix* matrices, const Task* panels, typename P::Wide* workspace,
                        u32 staged_rows) {
   using T = typename P::Wide;
   auto& scratch = HouseholderScratch<T>::template get<P>();
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
-  const u32 pass = blockIdx.y, top = job.index * kPanel;
-  const Columns<T> reflectors = job[job.matrix->reflectors[pass]];
-  if (top >= reflectors.rows) return;
-  const Columns<T> home = job[job.matrix->vectors[pass]].panel(job.index);
+  const Matrix& matrix = *job.matrix;
+  const u32 side = own_side<P>(), top = job.index * kPanel;
+  if (top >= matrix.kept) return;
+  const Columns<T> home = job[matrix.vectors[side]].panel(job.index);
   const Columns<T> panel = scratch.stage(home, staged_rows);
-  const bool is_identity = P::kKind == kQr || pass == 1;
 
-  for_each_entry(panel.rows, [&](u32 row, u32 j) {
-    panel(row, j) = is_identity ? convert<T>(row == top + j) : home(row, j);
-  });
+  if constexpr (P::kKind == kQr) {
+    for_each_entry(panel.rows, [&](u32 row, u32 j) { panel(row, j) = convert<T>(row == top + j); });
+  } else {
+    const Spectrum spectrum = job.spectrum();
+    const Columns<double> reduced = spectrum.vectors(side == 0, 0);
+    for_each_entry(panel.rows, [&](u32 row, u32 j) {
+      const bool exists = row < matrix.columns && top + j < matrix.kept;
+      panel(row, j) = convert<T>(exists ? reduced(row, spectrum.sorted()[top + j]) : 0);
+    });
+  }
   __syncthreads();
-  // Later reflectors start below the ones in a panel of the identity.
-  for (u32 left = is_identity ? job.index + 1 : job.matrix->panels; left > 0; --left) {
-    reflect<false>(reflectors, left - 1, panel, scratch);
+  const u32 factors = 1 + (side == 0 && matrix.is_tall);
+  for (u32 factor = 0; factor < factors; ++factor) {
+    const bool is_of_qr = P::kKind == kQr || factor > 0;
+    const Columns<T> reflectors = job[is_of_qr ? matrix.loaded : matrix.reflectors[side]];
+    // Later reflectors start below the ones in a panel of the identity.
+    for (u32 left = P::kKind == kQr ? job.index + 1 : matrix.panels; left > 0; --left) {
+      reflect<false>(reflectors, left - 1, panel, scratch);
+    }
   }
   for_each_entry(panel.rows, [&](u32 row, u32 j) { home(row, j) = panel(row, j); });
 }

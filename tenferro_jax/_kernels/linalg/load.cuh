@@ -69,17 +69,16 @@ TF_INLINE void load_matrices(const Matrix* matrices, const Task* panels, const u
   T* workspace = static_cast<T*>(buffers.buffers[P::kBuffers - 1]);
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
   const Scaling scaling{exponents[job.matrix_number()]};
-  if (job.index == 0 && threadIdx.x == 0) job.scalars().scale = scaling.scale();
+  if (job.index == 0 && threadIdx.x == 0) job.scale() = scaling.scale();
 
-  const Columns<T> panel = job[job.matrix->reflectors[0]].panel(job.index);
+  const Columns<T> panel = job[job.matrix->loaded].panel(job.index);
   for_each_entry(panel.rows, [&](u32 row, u32 j) {
     panel(row, j) = scaling.applied(source_entry<P>(job, buffers, row, j));
   });
   if constexpr (P::kKind != kQr) {
-    const Columns<T> triangle = job[job.matrix->triangle].panel(job.index);
-    for_each_entry(triangle.rows, [&](u32 row, u32 j) {
-      triangle(triangle.rows + row, j) = convert<T>(row == job.index * kPanel + j);
-    });
+    const Columns<T> right = job[job.matrix->reflectors[1]].panel(job.index);
+    for_each_entry(right.rows + kPanel, [&](u32 row, u32 j) { right(row, j) = {}; });
+    if (job.index == 0 && threadIdx.x == 0) job.spectrum().beside()[job.matrix->columns - 1] = 0;
   }
 }
 

@@ -1,4 +1,4 @@
-// The two products of which blocked Householder QR and block Jacobi are made, on FP64 MMAs.
+// The two products of which blocked reflectors and merged vectors are made, on FP64 MMAs.
 #pragma once
 
 #include "core/mma.cuh"
@@ -85,42 +85,36 @@ TF_INLINE T inner_product(Columns<T> a, Columns<T> b, u32 first, PartialSums<T>&
 template <class T, u32 Columns>
 constexpr u32 kFactorPitch = Columns + 32 / sizeof(T);
 
-// A warp's 16 rows of `Width` columns, as the left factor of a product. `column(j)` is where the
-// rows start in column j.
-template <class T, u32 Width>
-struct RowTile {
-  T fragments[Width / 4][2];
-
-  template <class Column>
-  TF_INLINE explicit RowTile(Column column) {
+// A warp multiplies 16 rows of `depth` columns by `factor`, and writes the product or else `adds`
+// it. `column(k)` and `result(j)` are where those rows start. The depth is a multiple of 16.
+template <class T, u32 Pitch, class Column, class Result>
+TF_INLINE void multiply_rows(Column column, const T (*factor)[Pitch], u32 depth, bool adds,
+                             Result result) {
+  const u32 g = lane_g(), t = lane_t();
+  TileSums<T> sums = {};
 #pragma unroll
-    for (u32 k = 0; k < Width / 4; ++k)
-      load_rows<8>(fragments[k], column(4 * k + lane_t()), lane_g());
+  for (u32 i = 0; adds && i < 4; ++i) {
+    T rows[2];
+    load_rows<8>(rows, result(i / 2 * 8 + 2 * t + i % 2), g);
+    sums[0][i / 2][i % 2] = rows[0], sums[1][i / 2][i % 2] = rows[1];
   }
-
-  // Writes this tile times 16 columns of `factor`, from `first` on; or adds that, if `Adds`.
-  template <bool Adds, u32 Pitch, class Column>
-  TF_INLINE void multiply(const T (&factor)[Width][Pitch], u32 first, Column result) const {
-    const u32 g = lane_g(), t = lane_t();
-    TileSums<T> sums = {};
+#pragma unroll 2
+  for (u32 first = 0; first < depth; first += kPanel) {
+    T fragments[4][2];
 #pragma unroll
-    for (u32 i = 0; Adds && i < 4; ++i) {
-      T rows[2];
-      load_rows<8>(rows, result(first + i / 2 * 8 + 2 * t + i % 2), g);
-      sums[0][i / 2][i % 2] = rows[0], sums[1][i / 2][i % 2] = rows[1];
-    }
+    for (u32 k = 0; k < 4; ++k) load_rows<8>(fragments[k], column(first + 4 * k + t), g);
 #pragma unroll
-    for (u32 k = 0; k < Width / 4; ++k) {
-      const T y[] = {factor[4 * k + t][first + g], factor[4 * k + t][first + g + 8]};
+    for (u32 k = 0; k < 4; ++k) {
+      const T y[] = {factor[first + 4 * k + t][g], factor[first + 4 * k + t][g + 8]};
       DmmaAtom::multiply(sums, fragments[k], y);
     }
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) {
-      store_rows<8>(sums[0][i / 2][i % 2], sums[1][i / 2][i % 2],
-                    result(first + i / 2 * 8 + 2 * t + i % 2), g);
-    }
   }
-};
+#pragma unroll
+  for (u32 i = 0; i < 4; ++i) {
+    store_rows<8>(sums[0][i / 2][i % 2], sums[1][i / 2][i % 2], result(i / 2 * 8 + 2 * t + i % 2),
+                  g);
+  }
+}
 
 // Shares out the tiles of 16 rows among the warps.
 template <class Visit>

@@ -1,12 +1,13 @@
 // A whole decomposition of a matrix of up to 32x32, by one warp in shared memory.
 //
-// The steps are those of the panel kernels, unblocked. A lane owns a column, except during the
-// rotations, where two lanes share a pair of columns.
+// A QR is Householder's. An SVD rotates the columns of that QR's R^H until they are orthogonal, and
+// a second QR makes them orthonormal. eigh ends with more rotations instead, on a shifted matrix.
+// A lane owns a column, except during the rotations, where two lanes share a pair of columns.
 #pragma once
 
 #include "linalg/householder.cuh"
-#include "linalg/jacobi.cuh"
 #include "linalg/load.cuh"
+#include "linalg/rotations.cuh"
 #include "linalg/store.cuh"
 
 namespace tenferro {
@@ -242,7 +243,8 @@ struct SmallMatrix {
     }
   }
 
-  // As `shift_columns` in between_passes.cuh explains.
+  // Singular vectors mix the eigenvectors of values w and -w, but those of a shifted, positive
+  // matrix do not. With the left vectors L, (a + shift) L = Y + shift L is nearly orthogonal.
   TF_INLINE void finish_eigh() {
     const double shift = 2 * sqrt(fmax(shuffle(squared_length(), 0), 1.0));
     for (u32 row = 0; has_vector && row < side; ++row) {

@@ -13,7 +13,7 @@ constexpr double kPivotShare = 0.9;
 template <class T>
 struct StoredColumn {
   T left, right;
-  u32 rank, pivot;
+  u32 pivot;
 };
 
 // The first entry with kPivotShare of the largest magnitude. For a half-warp.
@@ -44,9 +44,9 @@ struct Results {
   const Job<T>& job;
   const typename P::Buffers& buffers;
   const u32 side = min(job.matrix->rows, job.matrix->columns), top = job.index * kPanel;
-  const double scale = job.scalars().scale, one = scale / scale;  // Both may be NaN.
+  const double scale = job.scale(), one = scale / scale;  // Both may be NaN.
   // A half-warp beyond the last column repeats it, since the warp shuffles together.
-  const u32 column = min(top + half_warp(), side - 1);
+  const u32 kept = job.matrix->kept, column = min(top + half_warp(), kept - 1);
   StoredColumn<T>* const stored = reinterpret_cast<StoredColumn<T>*>(shared_memory());
 
   template <class Stored>
@@ -59,29 +59,38 @@ struct Results {
     __syncthreads();
   }
 
-  TF_INLINE void store_value(u32 position, u32 rank, double value) const {
-    if (half_warp_lane() == 0 && top + half_warp() < side) {
+  TF_INLINE void store_value(u32 position) const {
+    const Spectrum spectrum = job.spectrum();
+    if (const u32 rank = top + threadIdx.x; threadIdx.x < kPanel && rank < side) {
+      const double value = spectrum.values()[spectrum.sorted()[rank]];
       result<typename P::Real>(position, side)[rank] = value * scale;
     }
   }
 
+  // Both of a value's vectors turn so that the first one's pivot is positive.
+  TF_INLINE void share_phase(Columns<T> vectors, u32 rows) const {
+    const u32 pivot = pivot_of(vectors.column(column), rows);
+    const T phase = times(one, conjugate(polar(vectors(pivot, column)).phase));
+    share({phase, phase, pivot});
+  }
+
   TF_INLINE void store_left(u32 position, Columns<T> vectors, u32 rows) const {
-    Element* out = result<Element>(position, u64{rows} * side);
+    Element* out = result<Element>(position, u64{rows} * kept);
     for_each_entry(rows, [&](u32 row, u32 j) {
-      if (top + j >= side) return;
+      if (top + j >= kept) return;
       T x = times(stored[j].left, vectors(row, top + j));
       if (row == stored[j].pivot) x = convert<T>(convert<double>(x));
-      out[u64{row} * side + stored[j].rank] = convert<Element>(x);
+      out[u64{row} * kept + top + j] = convert<Element>(x);
     });
   }
 
   // The rows of vh or r. `entry(row, j)` is that of the panel's column j of their adjoint.
   template <class Entry>
   TF_INLINE void store_right(u32 position, u32 length, Entry entry) const {
-    Element* out = result<Element>(position, u64{length} * side);
+    Element* out = result<Element>(position, u64{length} * kept);
     for_each_entry(length, [&](u32 row, u32 j) {
-      if (top + j >= side) return;
-      out[u64{stored[j].rank} * length + row] = convert<Element>(conjugate(entry(row, j)));
+      if (top + j >= kept) return;
+      out[u64{top + j} * length + row] = convert<Element>(conjugate(entry(row, j)));
     });
   }
 
@@ -89,41 +98,26 @@ struct Results {
     const Matrix& matrix = *job.matrix;
     const Columns<T> r = job[matrix.triangle].panel(job.index);
     const double sign = row_sign<P>(convert<double>(r(column, column - top)));
-    share({convert<T>(one * sign), convert<T>(scale * sign), column, ~0u});
+    share({convert<T>(one * sign), convert<T>(scale * sign), ~0u});
     store_left(0, job[matrix.vectors[0]], matrix.rows);
     store_right(1, matrix.columns,
                 [&](u32 row, u32 j) { return times(stored[j].right, r(row, j)); });
   }
 
-  // The second pass's R is diagonal to rounding, and its Q holds the right vectors.
   TF_INLINE void store_svd() const {
     const Matrix& matrix = *job.matrix;
-    const Columns<T> r = job[matrix.triangle];
-    const u32 rank =
-        descending_rank(column, side, [&](u32 j) { return squared_magnitude(r(j, j)); });
-    const Polar<T> value = polar(conjugate(r(column, column)));
-    store_value(1, rank, value.magnitude);
-
     const bool swaps = matrix.is_adjoint;
     const Columns<T> u = job[matrix.vectors[swaps]], v = job[matrix.vectors[!swaps]];
-    const u32 u_rows = swaps ? matrix.columns : matrix.rows,
-              pivot = pivot_of(u.column(column), u_rows);
-    const T left = times(one, conjugate(polar(u(pivot, column)).phase));
-    share({left, times(swaps ? conjugate(value.phase) : value.phase, left), rank, pivot});
+    const u32 u_rows = swaps ? matrix.columns : matrix.rows;
+    share_phase(u, u_rows);
     store_left(0, u, u_rows);
     store_right(2, swaps ? matrix.rows : matrix.columns,
                 [&](u32 row, u32 j) { return times(stored[j].right, v(row, top + j)); });
   }
 
-  // The columns are the eigenvectors times their shifted values.
   TF_INLINE void store_eigh() const {
-    const Columns<T> v = job[job.matrix->reflectors[1]];
-    const double* norms = job.scalars().squared_norms();
-    const u32 rank = descending_rank(column, side, [&](u32 j) { return -fmax(norms[j], 0.0); });
-    const double length = sqrt(norms[column]);
-    store_value(0, rank, length - job.scalars().shift);
-    const u32 pivot = pivot_of(v.column(column), side);
-    share({times(one / length, conjugate(polar(v(pivot, column)).phase)), T{}, rank, pivot});
+    const Columns<T> v = job[job.matrix->vectors[1]];
+    share_phase(v, side);
     store_left(1, v, side);
   }
 };
@@ -135,7 +129,8 @@ TF_INLINE void store_factors(const Matrix* matrices, const Task* panels,
   static_assert(kPanel * sizeof(StoredColumn<T>) <= P::kScratchBytes);
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
   const Results<P> results{job, buffers};
-  if (results.top >= results.side) return;
+  if constexpr (P::kKind != kQr) results.store_value(P::kKind == kSvd);
+  if (results.top >= results.kept) return;
   if constexpr (P::kKind == kQr) results.store_qr();
   if constexpr (P::kKind == kSvd) results.store_svd();
   if constexpr (P::kKind == kEigh) results.store_eigh();

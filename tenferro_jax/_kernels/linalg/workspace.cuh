@@ -18,34 +18,23 @@ struct Region {
   u32 pitch, rows;
 };
 
-// Of a whole launch, with the batch.
-struct Totals {
-  u32 matrices, pairs;
-};
-
-// An SVD has two passes: the QR of the matrix, and the QR of the triangle once Jacobi rotations
-// have made its columns orthogonal.
 struct Matrix {
-  u64 batch_stride, scalars;
+  u64 batch_stride, scale, mailbox;
   u64 source, results[3];  // Addresses in the list of buffers.
   u32 batch;
   u32 rows, columns;  // Without the padding. The SVD of a wide matrix is that of its adjoint.
-  u32 is_adjoint, panels, unused;
-  Totals totals;
-  Region reflectors[2];  // What a pass factors in place. Each panel's T lies under its last row.
-  Region vectors[2];     // What a pass's Q is applied to.
-  Region triangle;       // R^H. Under its last row lies the product of the rotations.
+  u32 is_adjoint, panels;
+  u32 is_tall;  // Then an SVD starts with a QR, and reduces only R.
+  u32 team;     // The blocks that reduce it.
+  u32 kept;     // The values that get vectors.
+  // Reflectors take the place of what they factor, and each panel's T lies under its last row.
+  Region loaded, triangle;  // A QR's. The triangle is R^H, or ahead of an SVD it is R.
+  Region reflectors[2];     // A reduction's, on the left and on the right. It reduces the first.
+  Region vectors[2];        // What they are applied to. eigh has only those on the right.
+  Region spectrum;
 };
 
-struct Scalars {
-  double scale;  // NaN if the results are to be.
-  double shift;  // For eigh: more than any eigenvalue's magnitude.
-
-  // Of the columns, once Jacobi rotations have converged.
-  TF_INLINE double* squared_norms() { return reinterpret_cast<double*>(this + 1); }
-};
-
-// A panel, or a pair of panels, of a matrix. It is done for each matrix of the batch.
+// A panel of a matrix, or a member of its team. It is done for each matrix of the batch.
 struct Task {
   u32 matrix, index;
 };
@@ -58,6 +47,50 @@ struct Columns {
   TF_INLINE T* column(u32 j) const { return data + j * pitch; }
   TF_INLINE T& operator()(u32 row, u32 j) const { return column(j)[row]; }
   TF_INLINE Columns panel(u32 index) const { return {column(index * kPanel), pitch, rows}; }
+};
+
+template <class T>
+TF_INLINE T& tau_of(Columns<T> reflectors, u32 j) {
+  return reflectors(reflectors.rows + j % kPanel, j);
+}
+
+// A tridiagonal or bidiagonal matrix, and all that divide.cuh needs to solve it. Each list has an
+// entry for each column, and what describes a node lies at its first.
+struct Spectrum {
+  static constexpr u32 kLists = 19;
+
+  double* data;
+  u32 pitch, order;
+  u32 side, kept;  // Of the matrix's own values, and of those that get vectors.
+
+  TF_INLINE double* list(u32 number) const { return data + number * pitch; }
+  TF_INLINE u32* indices(u32 number) const { return reinterpret_cast<u32*>(list(number)); }
+
+  TF_INLINE double* diagonal() const { return list(0); }
+  TF_INLINE double* beside() const { return list(1); }  // Its last entry is zero.
+  TF_INLINE double* values() const { return list(2); }
+  TF_INLINE u32* sorted() const { return indices(3); }  // The column that has each rank.
+
+  // A merge reads the children's vectors, and their outer rows, from the other parity of depth.
+  TF_INLINE double* first_row(u32 parity) const { return list(4 + parity); }
+  TF_INLINE double* last_row(u32 parity) const { return list(6 + parity); }
+  TF_INLINE Columns<double> vectors(bool are_left, u32 parity) const {
+    const u64 square = u64{pitch} * (pitch - kPanel);
+    return {list(kLists) + (2 * are_left + parity) * square, pitch, order};
+  }
+
+  TF_INLINE u32* places() const { return indices(8); }
+  TF_INLINE double* poles() const { return list(9); }
+  TF_INLINE double* z() const { return list(10); }
+  TF_INLINE double* exact_z() const { return list(11); }
+  TF_INLINE u32* origins() const { return indices(12); }
+  TF_INLINE double* offsets() const { return list(13); }
+
+  TF_INLINE u32* counts() const { return indices(14); }  // Of a node's poles.
+  TF_INLINE double* units() const { return list(15); }
+  TF_INLINE double* squared_norms() const { return list(16); }  // Of z.
+  TF_INLINE double* cosines() const { return list(17); }        // Of the null vectors' rotation.
+  TF_INLINE double* sines() const { return list(18); }
 };
 
 // One task for one matrix of the batch.
@@ -79,8 +112,13 @@ struct Job {
     return {memory + region.offset, region.pitch, region.rows};
   }
 
-  TF_INLINE Scalars& scalars() const {
-    return *reinterpret_cast<Scalars*>(memory + matrix->scalars);
+  // NaN if the results are to be.
+  TF_INLINE double& scale() const { return *reinterpret_cast<double*>(memory + matrix->scale); }
+
+  TF_INLINE Spectrum spectrum() const {
+    const Region region = matrix->spectrum;
+    return {reinterpret_cast<double*>(memory + region.offset), region.pitch, region.rows,
+            matrix->columns, matrix->kept};
   }
 
   // Among all the matrices of the launch.
@@ -104,7 +142,7 @@ TF_INLINE void for_each_entry(u32 rows, Visit visit) {
 // Where `own` goes when `count` keys are sorted stably, the largest first. For a half-warp.
 template <class Key>
 TF_INLINE u32 descending_rank(u32 own, u32 count, Key key) {
-  const double own_key = key(own);
+  const auto own_key = key(own);
   double before = 0;
   for (u32 other = half_warp_lane(); other < count; other += kPanel) {
     before += other < own ? key(other) >= own_key : key(other) > own_key;

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from tenferro_jax._ops.core.arguments import numeric
 from tenferro_jax._ops.core.eager import jit_eager_calls
-from tenferro_jax._ops.core.primitive import whole
+from tenferro_jax._ops.core.primitive import bind, whole
 from tenferro_jax._ops.grouped.functions import matrix_list
 from tenferro_jax._ops.linalg.conventions import adjoint, adjoint_times, hermitian_part
 from tenferro_jax._ops.linalg.derivatives.matrix_functions import (
@@ -21,7 +22,7 @@ from tenferro_jax._ops.linalg.derivatives.matrix_functions import (
 )
 from tenferro_jax._ops.linalg.derivatives.primitives import differentiable, differentiable_qr
 from tenferro_jax._ops.linalg.derivatives.spectrum import Rule
-from tenferro_jax._ops.linalg.primitive import decompose
+from tenferro_jax._ops.linalg.primitive import decompose, values_p
 from tenferro_jax._plan.linalg.problem import Kind
 
 
@@ -46,7 +47,7 @@ class EighResult(NamedTuple):
 def svd(a: ArrayLike, *, broadening: float | None = None) -> SVDResult:
     """The thin SVD `u, s, vh` of the last two axes of `a`. `s` descends.
 
-    In each column of `u`, the first entry within 10% of the largest is real and positive. A large
+    In each column of `u`, the first entry within 10% of the largest is real and positive. A huge
     matrix goes to cuSOLVER, and then the op waits on the host.
 
     Derivatives are exact or NaN. Where values tie, a loss that reads both `s` and the vectors gets
@@ -72,7 +73,7 @@ def qr(a: ArrayLike) -> QRResult:
 def eigh(a: ArrayLike, *, broadening: float | None = None) -> EighResult:
     """The values `w`, ascending, and the vectors `v` of `(a + a^H) / 2`, over the last two axes.
 
-    In each column of `v`, the first entry within 10% of the largest is real and positive. A large
+    In each column of `v`, the first entry within 10% of the largest is real and positive. A huge
     matrix goes to cuSOLVER, and then the op waits on the host.
 
     Derivatives are exact or NaN. Where values tie, a loss that reads both `w` and `v` gets NaN;
@@ -84,13 +85,25 @@ def eigh(a: ArrayLike, *, broadening: float | None = None) -> EighResult:
 @jit_eager_calls("a")
 def svdvals(a: ArrayLike) -> jax.Array:
     """The singular values of the last two axes of `a`, descending."""
-    return _of_a_stack("svdvals", "svd", a)[1]
+    return bind(values_p, _checked("linalg.svdvals", "svd", a), kind="svd")[0]
 
 
 @jit_eager_calls("a")
 def eigvalsh(a: ArrayLike) -> jax.Array:
     """The eigenvalues of `(a + a^H) / 2`, over the last two axes, ascending."""
-    return _of_a_stack("eigvalsh", "eigh", a)[0]
+    return bind(values_p, _checked("linalg.eigvalsh", "eigh", a), kind="eigh")[0]
+
+
+def _values_jvp(operands: Sequence[Any], dots: Sequence[Any], kind: Kind) -> Any:
+    """Only their derivative needs the vectors."""
+
+    def values(a: jax.Array) -> list[jax.Array]:
+        return [_of_a_stack(kind, kind, a)[kind == "svd"]]
+
+    return jax.jvp(values, tuple(operands), tuple(dots))
+
+
+ad.primitive_jvps[values_p] = _values_jvp
 
 
 def hermitian_function(a: ArrayLike, f: Callable[[jax.Array], jax.Array]) -> jax.Array:

@@ -72,6 +72,11 @@ def has_determined_small_values(a: jax.Array, s: jax.Array) -> jax.Array:
     return jnp.any((is_graded | is_sparse) & (s[..., -1] < _SMALL_ENTRY * s[..., 0]))
 
 
+def library_values(a: jax.Array) -> jax.Array:
+    """The singular ones."""
+    return in_safe_range(lambda a: [jnp.abs(lax.linalg.svd(a, compute_uv=False))], a, [0])[0]
+
+
 def library_factors(kind: Kind, a: jax.Array, jitter: bool = False) -> list[jax.Array]:
     def factors(a: jax.Array) -> Sequence[jax.Array]:
         return _with_our_signs(kind, jax_factors(kind, jittered(a) if jitter else a))

@@ -1,4 +1,4 @@
-"""The two primitives behind every decomposition. Their operands may have leading batch axes."""
+"""The primitives behind every decomposition. Their operands may have leading batch axes."""
 
 from collections.abc import Sequence
 from math import prod
@@ -19,8 +19,8 @@ from tenferro_jax._ops.core.primitive import (
 )
 from tenferro_jax._ops.elementwise.primitive import batch_at_front
 from tenferro_jax._ops.linalg.conventions import Leading, leading_of, standard_promotion
-from tenferro_jax._ops.linalg.library import jax_factors, library_factors
-from tenferro_jax._plan.linalg.choose import plan_decompositions, plan_leading
+from tenferro_jax._ops.linalg.library import jax_factors, library_factors, library_values
+from tenferro_jax._plan.linalg.choose import plan_decompositions, plan_leading, plan_values
 from tenferro_jax._plan.linalg.library import LibraryMethod
 from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, FactorType, Kind, Stack, StandIn
 from tenferro_jax._plan.steps import Plan, Step
@@ -60,7 +60,7 @@ def leading(
     return Leading(*bind(leading_p, *operands, **params))
 
 
-def _stack(a: Any, kind: Kind, stands_in: StandIn) -> Stack:
+def _stack(a: Any, kind: Kind, stands_in: StandIn = "") -> Stack:
     return Stack(kind, prod(a.shape[:-2]), a.shape[-2], a.shape[-1], a.dtype, stands_in)
 
 
@@ -102,6 +102,21 @@ def _plan_leading(
     return plan_leading(_stack(a, **params), keep, iterate, bool(guess), target)
 
 
+def _value_types(a: Any, kind: Kind) -> list[Any]:
+    return [_factor_types(a, kind=kind)[kind == "svd"]]
+
+
+@standard_promotion()
+def _portable_values(a: jax.Array, kind: Kind) -> list[jax.Array]:
+    if a.size and kind == "svd":
+        return [library_values(a)]
+    return [_portable_factors(a, kind=kind, stands_in="")[kind == "svd"]]
+
+
+def _plan_values(target: Target, a: Any, kind: Kind) -> Plan:
+    return plan_values(_stack(a, kind), target)
+
+
 def _call_step(op: str, target: Target, step: Step, buffers: Buffers) -> Sequence[jax.Array]:
     # Imported late, since these methods use our primitives on smaller matrices.
     from tenferro_jax._ops.linalg.steps import call_library
@@ -138,3 +153,4 @@ def _define(name: str, result_types: Any, portable: Any, plan: Any) -> Primitive
 
 decompose_p = _define("tenferro_decompose", _factor_types, _portable_factors, _plan_factors)
 leading_p = _define("tenferro_leading", _leading_types, _portable_leading, _plan_leading)
+values_p = _define("tenferro_values", _value_types, _portable_values, _plan_values)

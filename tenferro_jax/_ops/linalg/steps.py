@@ -10,6 +10,7 @@ from jax import lax
 
 from tenferro_jax._ops.linalg.conventions import (
     Leading,
+    adjoint,
     in_safe_range,
     leading_of,
     standard_promotion,
@@ -22,12 +23,14 @@ from tenferro_jax._ops.linalg.library import (
     library_factors,
 )
 from tenferro_jax._ops.linalg.subspace import subspace_iteration
+from tenferro_jax._ops.linalg.tree import tree_of_qrs
 from tenferro_jax._plan.linalg.library import (
     CuSolver,
     KeepLeading,
     LayeredGram,
     SmallValues,
     SubspaceIteration,
+    TreeOfQrs,
 )
 from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Stack
 from tenferro_jax._plan.steps import Step
@@ -74,7 +77,10 @@ def _subspace(method: SubspaceIteration, a: jax.Array, guess: Any = None) -> Seq
 def _keep_leading(method: KeepLeading, *flat: jax.Array) -> Sequence[jax.Array]:
     stack = method.stack
     shapes = [(stack.batch, *shape) for shape, _ in stack.factor_types()]
-    return leading_of(stack.kind, list(map(jnp.reshape, flat, shapes)), method.keep)
+    factors = list(map(jnp.reshape, flat, shapes))
+    if stack.kind == "eigh" and stack.vectors:  # they are in the order of an SVD already
+        return leading_of("svd", (factors[1], factors[0], adjoint(factors[1])), method.keep)
+    return leading_of(stack.kind, factors, method.keep)
 
 
 def _small_values(method: SmallValues, a: jax.Array, *ours: jax.Array) -> Sequence[jax.Array]:
@@ -94,6 +100,7 @@ def _small_values(method: SmallValues, a: jax.Array, *ours: jax.Array) -> Sequen
 _METHODS: Mapping[type, Callable[..., Sequence[jax.Array]]] = {
     CuSolver: _cusolver,
     LayeredGram: _layered_gram,
+    TreeOfQrs: tree_of_qrs,
     SubspaceIteration: _subspace,
     KeepLeading: _keep_leading,
     SmallValues: _small_values,

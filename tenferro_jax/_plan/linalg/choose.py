@@ -7,16 +7,22 @@ from math import ceil, prod
 import numpy as np
 
 from tenferro_jax._plan.cache import planned
-from tenferro_jax._plan.linalg.grouped import MOST_STACKS, GroupedTime, grouped_seconds, plan_group
+from tenferro_jax._plan.linalg.grouped import MOST_STACKS
 from tenferro_jax._plan.linalg.library import (
-    CuSolver,
     KeepLeading,
     LayeredGram,
     SmallValues,
     SubspaceIteration,
 )
+from tenferro_jax._plan.linalg.methods import (
+    BLOCKS,
+    WARPS,
+    best_alone,
+    least_seconds,
+    time_together,
+)
 from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Stack, factor_sizes
-from tenferro_jax._plan.linalg.small import WARP, plan_small, small_seconds
+from tenferro_jax._plan.linalg.times import combined
 from tenferro_jax._plan.steps import Buffer, Constant, Plan, Step
 from tenferro_jax._plan.tables import result_name
 from tenferro_jax._plan.target import Target
@@ -26,43 +32,30 @@ _FIRST_ROUND_SHARE = 0.25
 _ITERATION_SHARE = 0.5
 
 _COMPILE_SECONDS = 2  # of the XLA program round a library's method, for each shape
-_ALWAYS_OURS = 1024  # a side up to which nothing takes that long
-
-
-def _library_method(stack: Stack) -> LayeredGram | CuSolver:
-    return LayeredGram(stack) if stack.kind == "svd" else CuSolver(stack)
-
-
-def _kernel_seconds(stack: Stack, target: Target) -> GroupedTime:
-    return (small_seconds if stack.longer <= WARP else grouped_seconds)(stack, target)
+_ALWAYS_OURS = 640  # a side that every card's kernels take, in far less time
 
 
 def _for_warps(stacks: tuple[Stack, ...], ours: list[int], target: Target) -> list[int]:
     """A few small matrices beside large ones cost less in the same launches than in their own."""
-    small = [i for i in ours if stacks[i].longer <= WARP]
+    small = [i for i in ours if WARPS.fits(stacks[i], target)]
     are_many = sum(stacks[i].batch for i in small) > 2 * target.multiprocessors
     return small if are_many or len(small) == len(ours) else []
 
 
-def _divide(stacks: tuple[Stack, ...], target: Target) -> tuple[list[int], list[int], float]:
-    """The positions of the stacks for the library, those for our kernels, and the time.
+def _divide(stacks: tuple[Stack, ...], target: Target) -> tuple[list[int], list[int]]:
+    """The positions of the stacks that go alone, and of those that go together.
 
-    Our kernels take all their matrices at once, so the largest bounds their time. The library
-    takes one stack after another, and is the faster on a large matrix. So it gets the largest few.
+    Our kernels take all their matrices at once, so the largest bounds their time. The other methods
+    take one stack after another, and are the faster on a huge matrix. So they get the largest few.
     """
     filled = [i for i, stack in enumerate(stacks) if prod(stack.shape)]
-    ours = {i: _kernel_seconds(stacks[i], target) for i in filled}
+    ours = {i: time_together(stacks[i], target) for i in filled}
     order = sorted(filled, key=lambda i: -ours[i].latency)
-    library = np.cumsum([0, *(_library_method(stacks[i]).seconds(target) for i in order)])
+    alone = np.cumsum([0, *(best_alone(stacks[i], target)[1] for i in order)])
     latency = np.array([*(ours[i].latency for i in order), 0])
     work = np.cumsum([0, *(ours[i].work for i in reversed(order))])[::-1]
-    seconds = library + np.hypot(latency, work)
-    count = int(seconds.argmin())
-    return order[:count], order[count:], float(seconds[count])
-
-
-def decomposition_seconds(stack: Stack, target: Target) -> float:
-    return _divide((stack,), target)[2]
+    count = int((alone + combined(latency, work)).argmin())
+    return order[:count], order[count:]
 
 
 @planned.latest(256)
@@ -73,22 +66,23 @@ def plan_decompositions(stacks: tuple[Stack, ...], target: Target) -> Plan:
         return _checked(plan_decompositions((stack._replace(stands_in=""),), target), stack)
     count = FACTOR_COUNTS[stacks[0].kind]
     factors = [stack.buffers(stack.factor_types(), count * i) for i, stack in enumerate(stacks)]
-    library, ours, _ = _divide(stacks, target)
-    steps = [Step(_library_method(stacks[i]), (f"operand{i}",), factors[i]) for i in library]
+    alone, together = _divide(stacks, target)
+    small = _for_warps(stacks, together, target)
+    groups = [(best_alone(stacks[i], target)[0], [i]) for i in alone]
+    for method, members in (BLOCKS, sorted({*together} - {*small})), (WARPS, small):
+        firsts = range(0, len(members), MOST_STACKS)
+        groups += [(method, members[first : first + MOST_STACKS]) for first in firsts]
+    steps: list[Step] = []
     constants: list[Constant] = []
-    small = _for_warps(stacks, ours, target)
-    large = [i for i in ours if stacks[i].longer > WARP] if small else ours
-    for planner, members in (plan_group, large), (plan_small, small):
-        for first in range(0, len(members), MOST_STACKS):
-            group = members[first : first + MOST_STACKS]
-            plan = planner(
-                [stacks[i] for i in group],
-                [f"operand{i}" for i in group],
-                [buffer for i in group for buffer in factors[i]],
-                target,
-            )
-            steps += plan.steps
-            constants += plan.constants
+    for method, group in groups:
+        plan = method.plan(
+            [stacks[i] for i in group],
+            [f"operand{i}" for i in group],
+            [buffer for i in group for buffer in factors[i]],
+            target,
+        )
+        steps += plan.steps
+        constants += plan.constants
     results = tuple(map(result_name, range(count * len(stacks))))
     return Plan(tuple(steps), tuple(constants), results)
 
@@ -96,20 +90,21 @@ def plan_decompositions(stacks: tuple[Stack, ...], target: Target) -> Plan:
 def plan_packed(stacks: Sequence[Stack], target: Target) -> Plan | None:
     """For matrices that lie end to end in one buffer, as each of their factors is to.
 
-    The plan has only our kernels, which serve every size. There is none if the library saves so
-    much on the largest matrix that compiling for it pays at once.
+    The plan has only our kernels. There is none if they cannot take a matrix, or if another method
+    saves so much on it that compiling pays at once.
     """
     largest = max(stacks, key=lambda stack: stack.rows * stack.columns * stack.shorter)
-    if largest.longer > _ALWAYS_OURS:
-        ours = np.hypot(*_kernel_seconds(largest, target))
-        if ours > _library_method(largest).seconds(target) + _COMPILE_SECONDS:
+    for stack in largest, max(stacks, key=lambda stack: stack.shorter):
+        if stack.longer > _ALWAYS_OURS and (
+            time_together(stack, target).seconds > best_alone(stack, target)[1] + _COMPILE_SECONDS
+        ):
             return None
     sides = np.array([(stack.rows, stack.columns) for stack in stacks]).T
     sizes = [int(x.sum()) for x in factor_sizes(largest.kind, *sides)]
     dtypes = [dtype for _, dtype in largest.factor_types()]
     factors = list(map(Buffer, map(result_name, range(len(sizes))), sizes, dtypes))
-    planner = plan_small if max(stack.longer for stack in stacks) <= WARP else plan_group
-    plan = planner(stacks, ["operand0"], factors, target)
+    method = WARPS if all(WARPS.fits(stack, target) for stack in stacks) else BLOCKS
+    plan = method.plan(stacks, ["operand0"], factors, target)
     return Plan(plan.steps, plan.constants, tuple(factor.name for factor in factors))
 
 
@@ -124,7 +119,7 @@ def plan_leading(stack: Stack, keep: int, iterate: bool, has_guess: bool, target
     if not stack.batch:
         return Plan(results=results)
 
-    layered, whole = LayeredGram(stack, keep), decomposition_seconds(stack, target)
+    layered, whole = LayeredGram(stack, keep), least_seconds(stack, target)
     dense = min(whole, layered.seconds(target)) if stack.kind == "svd" else whole
     if iterate and (method := _iteration(stack, keep, dense / stack.batch, target)):
         reads = ("operand0", "operand1")[: 1 + has_guess]
@@ -133,9 +128,25 @@ def plan_leading(stack: Stack, keep: int, iterate: bool, has_guess: bool, target
         return Plan((Step(layered, ("operand0",), writes),), results=results)
 
     # The whole factors take the names of the results until the last step replaces them.
-    plan = plan_decompositions((stack,), target)
+    stack, plan = _with_few_vectors(stack, keep, target)
     last = Step(KeepLeading(stack, keep), plan.results, writes)
     return Plan((*plan.steps, last), plan.constants, results)
+
+
+@planned.latest(256)
+def plan_values(stack: Stack, target: Target) -> Plan:
+    _, plan = _with_few_vectors(stack, 0, target)
+    return replace(plan, results=(plan.results[stack.kind == "svd"],))
+
+
+def _with_few_vectors(stack: Stack, count: int, target: Target) -> tuple[Stack, Plan]:
+    """The stack says how many it has: all, unless the method can leave some out."""
+    if not prod(stack.shape) or WARPS.fits(stack, target) or _divide((stack,), target)[0]:
+        return stack, plan_decompositions((stack,), target)
+    stack = stack._replace(vectors=count)
+    factors = [x._replace(size=max(x.size, 1)) for x in stack.buffers(stack.factor_types())]
+    plan = BLOCKS.plan([stack], ["operand0"], factors, target)
+    return stack, replace(plan, results=tuple(factor.name for factor in factors))
 
 
 def _checked(plan: Plan, stack: Stack, keep: int | None = None) -> Plan:
@@ -153,7 +164,7 @@ def _iteration(stack: Stack, keep: int, dense: float, target: Target) -> Subspac
     small = block._replace(kind=stack.kind, rows=method.width)
     parts = [block, small] if stack.kind == "eigh" else [block, block, small]
     product = method.product_seconds(target)
-    extraction = 2 * product + sum(decomposition_seconds(part, target) for part in parts)
+    extraction = 2 * product + sum(least_seconds(part, target) for part in parts)
     if method.FIRST_PRODUCTS * product + extraction > _FIRST_ROUND_SHARE * dense:
         return None
     budget = int(_ITERATION_SHARE * dense / product)

@@ -1,22 +1,20 @@
 """Many matrices on our own kernels, in a few launches that read their sizes from tables.
 
-A QR is Householder's. An SVD rotates the columns of that QR's R^H until they are orthogonal, which
-takes far fewer sweeps than on the matrix itself, and a second QR makes them orthonormal. eigh goes
-the same way, but ends with more rotations where the SVD has its second QR.
+A QR is Householder's. eigh and the SVD reduce a matrix by reflectors to a tridiagonal or bidiagonal
+one, solve that by divide and conquer, and apply the reflectors to its vectors. A tall matrix has a
+QR first.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from math import inf
-from typing import NamedTuple
 
 import numpy as np
 
-from tenferro_jax._plan.cache import planned
-from tenferro_jax._plan.linalg.library import flop_seconds
 from tenferro_jax._plan.linalg.problem import Kind, Stack
-from tenferro_jax._plan.linalg.workspace import PANEL, Padded, task_table
+from tenferro_jax._plan.linalg.teams import Teams, most_height, plan_teams
+from tenferro_jax._plan.linalg.workspace import PANEL, Padded, member_table, task_table
+from tenferro_jax._plan.shapes import ceil_div
 from tenferro_jax._plan.steps import Buffer, Plan, Step
 from tenferro_jax._plan.tables import padded_list, table_constant
 from tenferro_jax._plan.target import KIB, RESERVED_SHARED_BYTES, Target
@@ -26,7 +24,7 @@ MOST_STACKS = 1020  # so that they and their factors fit one list of buffers
 _MOST_ELEMENTS = 2**31  # for one matrix, whose regions have 32-bit offsets
 # Padding makes tiny matrices much larger. Past both of these the library takes them.
 _FREE_WORKSPACE_BYTES = 256 * KIB * KIB
-_MOST_GROWTH = 16
+_MOST_GROWTH = 24
 
 
 class Stage(Enum):
@@ -35,26 +33,23 @@ class Stage(Enum):
     MEASURE = "measure_matrices", "load", "scale"
     LOAD = "load_matrices", "load", "load"
     FACTOR = "householder_qr", "householder", "Householder QR"
-    ROTATE = "block_jacobi", "jacobi", "block Jacobi"
-    SORT = "sort_columns", "between_passes", "sort"
+    REDUCE = "reduce_matrices", "reduce", "Householder reduction"
+    JOIN = "join_reflectors", "householder", "join reflectors"
+    DIVIDE = "divide_and_conquer", "divide", "divide and conquer"
     APPLY_Q = "apply_q", "householder", "apply Q"
-    SHIFT = "shift_columns", "between_passes", "shift"
     STORE = "store_factors", "store", "store"
 
     def __init__(self, function: str, header: str, label: str) -> None:
         self.function, self.header, self.label = function, header, label
 
 
-_MIDDLE_STAGES = {
-    "qr": (Stage.FACTOR, Stage.APPLY_Q),
-    "svd": (Stage.FACTOR, Stage.ROTATE, Stage.SORT, Stage.FACTOR, Stage.APPLY_Q),
-    "eigh": (Stage.FACTOR, Stage.ROTATE, Stage.SORT, Stage.APPLY_Q, Stage.SHIFT, Stage.ROTATE),
-}
-# In products of a matrix with a square one. For the rotations it is one sweep's.
-_PRODUCTS = {Stage.FACTOR: 1, Stage.APPLY_Q: 1, Stage.ROTATE: 5}
+# In products of a matrix with a square one, for one side's vectors.
+_PRODUCTS = {Stage.FACTOR: 1, Stage.REDUCE: 1, Stage.DIVIDE: 1, Stage.APPLY_Q: 1}
+_PHASES = 4  # of a level of divide and conquer
+_PACKET_WORDS = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GroupKernel:
     stage: Stage
     kind: Kind
@@ -63,20 +58,17 @@ class GroupKernel:
     tasks: int  # with the batch
     bytes: int
     flops: int
-    is_second_pass: bool
     buffers: int  # the length of its list, if it has one
     staged_rows: int  # of the tallest panel that shared memory holds
-    multiprocessors: int
     keeps_signs: bool  # of a QR's diagonal, which are LAPACK's
+    teams: Teams | None
+    packets: int  # of all the teams' mailboxes, without the batch
+    batch: int
+    rounds: int  # of divide and conquer
 
     @property
     def strategy(self) -> str:
         return f"grouped {self.stage.label} ({self.matrices:,} matrices)"
-
-
-class GroupedTime(NamedTuple):
-    latency: float  # if the matrix had the card to itself
-    work: float  # its share of the time when the card is full
 
 
 def householder_scratch_bytes(itemsize: int) -> int:
@@ -87,41 +79,26 @@ def staged_bytes(rows: int, itemsize: int) -> int:
     return PANEL * (rows * itemsize + 64)
 
 
-def _most_staged_rows(wide: np.dtype, target: Target) -> int:
+def most_staged_rows(itemsize: int, target: Target) -> int:
     """Of a panel that fits in shared memory."""
-    taken = RESERVED_SHARED_BYTES + householder_scratch_bytes(wide.itemsize)
-    free = target.shared_per_sm - taken - staged_bytes(0, wide.itemsize)
-    return free // (PANEL * wide.itemsize)
+    taken = RESERVED_SHARED_BYTES + householder_scratch_bytes(itemsize)
+    free = target.shared_per_sm - taken - staged_bytes(0, itemsize)
+    return free // (PANEL * itemsize)
 
 
-@planned.latest(4096)
-def grouped_seconds(stack: Stack, target: Target) -> GroupedTime:
-    matrix = Padded(stack.kind, stack.rows, stack.columns)
+def divide_rounds(order: int) -> int:
+    """Within the panels, for each level above them, and to sort."""
+    return 2 + _PHASES * (ceil_div(order, PANEL) - 1).bit_length()
+
+
+def fits_group(stack: Stack, target: Target) -> bool:
     wide = stack._replace(dtype=stack.wide_dtype)
-    workspace = stack.batch * int(matrix.size) * wide.dtype.itemsize
-    too_padded = workspace > max(_FREE_WORKSPACE_BYTES, _MOST_GROWTH * wide.bytes)
-    if too_padded or matrix.size > _MOST_ELEMENTS:
-        return GroupedTime(inf, inf)
-
-    model, (rows, columns) = target.tuning.linalg, matrix.padded_sides.tolist()
-    panels = columns // PANEL
-    # A block's time to pass a row of a panel through one product. A complex block takes twice as
-    # long and twice the registers, so half as many share a multiprocessor.
-    words = wide.dtype.itemsize // 8
-    row = words * 2 * PANEL**2 * flop_seconds(target) * target.multiprocessors
-    slowdown = 1 if rows <= _most_staged_rows(wide.dtype, target) else model.unstaged_slowdown
-    stages = _MIDDLE_STAGES[stack.kind]
-    factor = model.panel_latency + model.panel_products * rows * row * slowdown
-    reflect = model.reflect_latency + model.reflect_products * rows * row
-    visit = model.visit_latency + model.visit_products * columns * row
-    sweeps = model.sweeps * (Stage.ROTATE in stages) * (1 if stack.is_double else 0.8)
-    reflected = min(rows, columns) // PANEL
-
-    latency = reflected * (stages.count(Stage.FACTOR) * factor + reflect) + sweeps * panels * visit
-    work = panels * (reflected * reflect + stages.count(Stage.FACTOR) * factor)
-    work += sweeps * panels * (panels // 2) * visit
-    blocks = target.multiprocessors * model.overlapping_blocks / words
-    return GroupedTime(model.launches + latency, stack.batch * work / blocks)
+    size, itemsize = Padded([stack], target).size.item(), wide.dtype.itemsize
+    return (
+        size <= _MOST_ELEMENTS
+        and stack.batch * size * itemsize <= max(_FREE_WORKSPACE_BYTES, _MOST_GROWTH * wide.bytes)
+        and (stack.kind == "qr" or stack.shorter <= most_height(itemsize, target))
+    )
 
 
 def plan_group(
@@ -131,54 +108,64 @@ def plan_group(
 
     Each has an operand and factors of its own, or all lie end to end in the same ones.
     """
-    kind, batch, *_, dtype, stands_in = stacks[0]
-    group, wide = Padded.of(stacks), stacks[0].wide_dtype
+    kind, batch, _, _, dtype, stands_in, vectors = stacks[0]
+    group, wide = Padded(stacks, target), stacks[0].wide_dtype
     sources, results = padded_list(operands, 1), padded_list([], len(factors))
-    tables = {
-        "matrices": group.matrix_table(batch, len(results), len(operands) < len(stacks)),
-        "panels": task_table(group.panels),
-        "pairs": task_table(group.panels // 2),
-    }
-    constants = [table_constant(f"{name} of {operands[0]}", x) for name, x in tables.items()]
-    matrices, panels, pairs = (constant.name for constant in constants)
+    tables = {"panels": task_table(group.panels)}
+    teams, packets = None, 0
+    if kind == "qr":
+        middle = {Stage.FACTOR: "panels", Stage.APPLY_Q: "panels"}
+    else:
+        teams = plan_teams(group.height, group.shorter, batch, wide.itemsize, target)
+        packets, middle = int(group.packets(teams.sizes).sum()), {}
+        if group.is_tall.any():
+            tables["tall"], middle[Stage.FACTOR] = task_table(group.panels * group.is_tall), "tall"
+        tables["members"] = member_table(teams.sizes, group.shorter)
+        tables["leaves"] = task_table(ceil_div(group.order, PANEL))
+        middle |= {Stage.REDUCE: "members", Stage.DIVIDE: "leaves"}
+        if vectors != 0:
+            middle |= {Stage.JOIN: "panels", Stage.APPLY_Q: "panels"}
+    is_packed = len(operands) < len(stacks)
+    tables["matrices"] = group.matrix_table(batch, len(results), is_packed, teams and teams.sizes)
+    constants = {name: table_constant(f"{name} of {operands[0]}", x) for name, x in tables.items()}
 
     count = batch * len(stacks)
     workspace = Buffer("workspace", batch * int(group.size.sum()), wide)
     exponents = Buffer("exponents", count, np.dtype("uint32"), zeroed=True)
-    counters = Buffer("counters", 2 + count, np.dtype("uint64"), zeroed=True)
+    counters = Buffer("counters", 1 + count, np.dtype("uint32"), zeroed=True)
+    mail = Buffer("mail", (1 + batch * packets) * _PACKET_WORDS, np.dtype("uint64"), zeroed=True)
+    scratch = {Stage.FACTOR: [counters], Stage.REDUCE: [mail], Stage.DIVIDE: [counters]}
     heights = group.padded_sides[: 1 + (kind == "svd")]
-    staged = int(heights[heights <= _most_staged_rows(wide, target)].max(initial=0))
+    staged = int(heights[heights <= most_staged_rows(wide.itemsize, target)].max(initial=0))
     moved, product = 2 * batch * group.elements * dtype.itemsize, batch * group.product_flops(dtype)
+    rounds, steps = divide_rounds(int(group.order.max())), []
 
-    def kernel(stage: Stage, buffers: int = 0, is_second_pass: bool = False) -> GroupKernel:
-        return GroupKernel(
+    def add(
+        stage: Stage, tasks: str, reads: Sequence[str | None], *writes: Buffer, buffers: int = 0
+    ) -> None:
+        kernel = GroupKernel(
             stage,
             kind,
             dtype,
             matrices=count,
-            tasks=batch * len(tables["pairs" if stage is Stage.ROTATE else "panels"]),
+            tasks=batch * len(tables[tasks]),
             bytes=moved,
-            flops=_PRODUCTS.get(stage, 0) * product,
-            is_second_pass=is_second_pass,
+            flops=_PRODUCTS.get(stage, 0) * product * (1 + (kind == "svd")),
             buffers=buffers,
             staged_rows=staged,
-            multiprocessors=target.multiprocessors,
             keeps_signs=bool(stands_in),
+            teams=teams,
+            packets=packets,
+            batch=batch,
+            rounds=rounds,
         )
+        reads = constants["matrices"].name, constants[tasks].name, *reads
+        steps.append(Step(kernel, reads, writes, None if buffers else workspace.name))
 
-    listed = len(sources) + 1
-    steps = [
-        Step(kernel(Stage.MEASURE, listed), (matrices, panels, *sources), (exponents,)),
-        Step(
-            kernel(Stage.LOAD, listed), (matrices, panels, exponents.name, *sources), (workspace,)
-        ),
-    ]
-    stages = _MIDDLE_STAGES[kind]
-    for i, stage in enumerate(stages):
-        reads = matrices, pairs if stage is Stage.ROTATE else panels
-        writes = (workspace, counters) if stage in (Stage.FACTOR, Stage.ROTATE) else (workspace,)
-        own = kernel(stage, is_second_pass=stage in stages[:i])
-        steps.append(Step(own, reads, writes, overwrites=workspace.name))
-    store = kernel(Stage.STORE, len(results) + len(factors))
-    steps.append(Step(store, (matrices, panels, workspace.name, *results), tuple(factors)))
-    return Plan(tuple(steps), tuple(constants))
+    add(Stage.MEASURE, "panels", sources, exponents, buffers=len(sources) + 1)
+    add(Stage.LOAD, "panels", (exponents.name, *sources), workspace, buffers=len(sources) + 1)
+    for stage, tasks in middle.items():
+        add(stage, tasks, (), workspace, *scratch.get(stage, ()))
+    listed = len(results) + len(factors)
+    add(Stage.STORE, "panels", (workspace.name, *results), *factors, buffers=listed)
+    return Plan(tuple(steps), tuple(constants.values()))

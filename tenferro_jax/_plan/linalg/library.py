@@ -22,7 +22,8 @@ def flop_seconds(target: Target) -> float:
 def _qr_seconds(stack: Stack, target: Target) -> float:
     model = target.tuning.linalg
     arithmetic = model.qr_products * stack.product_flops(stack.shorter) * flop_seconds(target)
-    latency = model.qr_column * stack.shorter + model.library_call
+    column = model.qr_column + model.qr_row * (stack.rows - stack.shorter)
+    latency = column * stack.shorter + model.library_call
     if stack.batch == 1 or stack.longer > _BATCHED_QR_SIDE:
         return arithmetic + stack.batch * latency
     waves = stack._replace(batch=ceil_div(stack.batch, target.multiprocessors))
@@ -98,6 +99,31 @@ class LayeredGram(LibraryMethod):
 
 
 @dataclass(frozen=True)
+class TreeOfQrs(LibraryMethod):
+    """A QR or an SVD, from the QRs of leaves that each have `leaf_rows` of the longer side."""
+
+    leaf_rows: int
+
+    @property
+    def count(self) -> int:
+        return self.stack.longer // self.leaf_rows
+
+    @property
+    def leaves(self) -> Stack:
+        stack = self.stack
+        return Stack("qr", stack.batch * self.count, self.leaf_rows, stack.shorter, stack.dtype)
+
+    @property
+    def root(self) -> Stack:
+        rows = self.count * self.stack.shorter + self.stack.longer % self.leaf_rows
+        return self.stack._replace(rows=rows, columns=self.stack.shorter)
+
+    @property
+    def strategy(self) -> str:
+        return f"tree of QRs ({self.count:,} leaves)"
+
+
+@dataclass(frozen=True)
 class SubspaceIteration(LibraryMethod):
     """The `keep` largest values. Its costs are counted in products with the matrix."""
 
@@ -129,7 +155,7 @@ class SubspaceIteration(LibraryMethod):
 
 @dataclass(frozen=True)
 class KeepLeading(LibraryMethod):
-    """Takes the `keep` largest values and their vectors from a whole decomposition."""
+    """Takes the `keep` largest values and their vectors from the stack's factors."""
 
     keep: int
 

@@ -33,6 +33,8 @@ class Stack(NamedTuple):
     dtype: np.dtype
     # It replaces a call of JAX's. So a QR has LAPACK's signs, and an SVD the library's accuracy.
     stands_in: StandIn = ""
+    # If not None, only so many values get vectors, and then eigenvalues descend in magnitude.
+    vectors: int | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -65,7 +67,8 @@ class Stack(NamedTuple):
 
     def factor_types(self) -> list[FactorType]:
         """For one matrix: (u, s, vh), (q, r) or (w, v)."""
-        u, s, vh, *_ = self.leading_types(self.shorter)
+        _, s, *_ = self.leading_types(self.shorter)
+        u, _, vh, *_ = self.leading_types(self.shorter if self.vectors is None else self.vectors)
         return {"svd": [u, s, vh], "qr": [u, vh], "eigh": [s, u]}[self.kind]
 
     def leading_types(self, keep: int) -> list[FactorType]:

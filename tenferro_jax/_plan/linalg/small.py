@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tenferro_jax._plan.linalg.grouped import GroupedTime
 from tenferro_jax._plan.linalg.problem import Kind, Stack
 from tenferro_jax._plan.linalg.workspace import Padded, task_table
 from tenferro_jax._plan.steps import Buffer, Plan, Step
@@ -41,15 +40,6 @@ def shared_bytes(kind: Kind, longest_side: int, itemsize: int) -> int:
     return scratch_bytes(itemsize) + squares * (longest_side | 1) ** 2 * itemsize
 
 
-def small_seconds(stack: Stack, target: Target) -> GroupedTime:
-    model, itemsize = target.tuning.linalg, stack.wide_dtype.itemsize
-    passes = 2 if stack.kind == "qr" else 4 + model.sweeps  # over all pairs of columns
-    step = model.warp_step + model.warp_row * stack.longer * itemsize / 8
-    latency = passes * stack.shorter * step
-    warps = target.blocks_per_sm(WARP, shared_bytes(stack.kind, stack.longer, itemsize), 128)
-    return GroupedTime(latency, stack.batch * latency / (warps * target.multiprocessors))
-
-
 def plan_small(
     stacks: Sequence[Stack], operands: Sequence[str], factors: Sequence[Buffer], target: Target
 ) -> Plan:
@@ -57,8 +47,8 @@ def plan_small(
 
     Each has an operand and factors of its own, or all lie end to end in the same ones.
     """
-    kind, batch, *_, dtype, stands_in = stacks[0]
-    group, sources = Padded.of(stacks), padded_list(operands, len(factors))
+    kind, batch, _, _, dtype, stands_in, _ = stacks[0]
+    group, sources = Padded(stacks, target), padded_list(operands, len(factors))
     tables = {
         "matrices": group.matrix_table(batch, len(sources), len(operands) < len(stacks)),
         "tasks": task_table(np.ones(len(stacks), int)),

@@ -5,69 +5,86 @@ from typing import Any
 
 import numpy as np
 
-from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Kind, Stack, factor_sizes
-from tenferro_jax._plan.shapes import round_up
-from tenferro_jax._plan.tables import address, records, starts_of
+from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Stack, factor_sizes
+from tenferro_jax._plan.linalg.teams import most_height
+from tenferro_jax._plan.shapes import ceil_div, round_up
+from tenferro_jax._plan.tables import address, expand, records, starts_of
+from tenferro_jax._plan.target import Target
 
 PANEL = 16  # columns
 THREADS = PANEL * PANEL
 
+_SPECTRUM_LISTS = 19
+# Past both of these a QR ahead of the SVD saves more than it costs.
+_TALL_RATIO, _TALL_ROWS = 4, 512
+
 _REGION = np.dtype([("offset", "u8"), ("pitch", "u4"), ("rows", "u4")])
-_SIZES = "batch", "rows", "columns", "is_adjoint", "panels", "unused"
+_SIZES = "batch", "rows", "columns", "is_adjoint", "panels", "is_tall", "team", "kept"
 _MATRIX = np.dtype(
     [
-        ("batch_stride", "u8"),
-        ("scalars", "u8"),
-        ("source", "u8"),
+        *((x, "u8") for x in ("batch_stride", "scale", "mailbox", "source")),
         ("results", "u8", 3),
         *((x, "u4") for x in _SIZES),
-        ("totals", "u4", 2),
-        ("regions", _REGION, 5),
+        ("regions", _REGION, 7),
     ]
 )
 TASK = np.dtype([("matrix", "u4"), ("index", "u4")])
 
 
 class Padded:
-    """Matrices as the kernels hold them. The sides are numbers, or have one for each matrix."""
+    """Stacks of one kind and dtype, as the kernels hold them. The arrays have an entry for each."""
 
-    def __init__(self, kind: Kind, rows: Any, columns: Any) -> None:
-        self.kind, self.given_sides = kind, (rows, columns)
-        self.shorter = np.minimum(rows, columns)
-        self.sides = (rows, columns) if kind == "qr" else (np.maximum(rows, columns), self.shorter)
-        least = PANEL if kind == "qr" else 2 * PANEL  # rotations need a pair of panels
-        self.padded_sides = np.maximum(round_up(np.array(self.sides), PANEL), least)
+    def __init__(self, stacks: Sequence[Stack], target: Target) -> None:
+        rows, columns = np.array([(x.rows, x.columns) for x in stacks]).T
+        kind, itemsize, vectors = stacks[0].kind, stacks[0].wide_dtype.itemsize, stacks[0].vectors
+        self.kind, self.given_sides, self.itemsize = kind, (rows, columns), itemsize
+        longer, self.shorter = np.maximum(rows, columns), np.minimum(rows, columns)
+        self.sides = (rows, columns) if kind == "qr" else (longer, self.shorter)
+        self.padded_sides = round_up(np.array(self.sides), PANEL)
         self.panels = self.padded_sides[1] // PANEL
+        usual = np.maximum(_TALL_RATIO * self.shorter, _TALL_ROWS)
+        self.is_tall = (longer > np.minimum(usual, most_height(itemsize, target))) & (kind == "svd")
+        self.height: Any = np.where(self.is_tall, self.shorter, longer)  # of what is reduced
+        self.order = self.shorter + (kind == "svd")  # of the reduced matrix, in divide.cuh
+        self.kept = self.shorter if vectors is None else np.full_like(rows, vectors)
         self.regions, self.size = self._regions()
-
-    @classmethod
-    def of(cls, stacks: Sequence[Stack]) -> "Padded":
-        return cls(stacks[0].kind, *np.array([(x.rows, x.columns) for x in stacks]).T)
 
     def _regions(self) -> tuple[list[Any], Any]:
         """Each region's offset, pitch and rows, in the order of `Matrix`, and where they end.
 
-        The scalars come first.
+        The scale comes first.
         """
         rows, columns = self.padded_sides
-        end = PANEL + columns
+        end, unused = 0 * rows + PANEL, (0 * rows,) * 3
 
-        def region(height: Any, width: Any, below: Any = 0) -> tuple[Any, Any, Any]:
+        def region(height: Any, width: Any) -> tuple[Any, Any, Any]:
             nonlocal end
-            pitch = height + (below + PANEL)  # for T, and to keep columns out of one cache set
+            pitch = height + PANEL  # for T, and to keep columns out of one cache set
             start, end = end, end + pitch * width
             return start, pitch, height
 
-        shorter = np.minimum(rows, columns)
-        reflectors, vectors = region(rows, columns), region(rows, shorter)
+        loaded = region(rows, columns)
         if self.kind == "qr":
-            triangle, unused = region(columns, shorter), (0 * rows,) * 3
-            return [reflectors, unused, vectors, unused, triangle], end
-        offset, pitch, _ = triangle = region(columns, columns, below=columns)
-        rotations = offset + columns, pitch, columns  # free once they have been sorted
-        return [reflectors, region(columns, columns), vectors, rotations, triangle], end
+            triangle, q = (region(x, np.minimum(rows, columns)) for x in (columns, rows))
+            return [loaded, triangle, unused, unused, q, unused, unused], end
+        sides = 1 + (self.kind == "svd")
+        triangle = region(columns, columns * self.is_tall)
+        reflectors = np.where(self.is_tall, triangle, loaded), region(columns, columns)
+        kept = round_up(self.kept, PANEL)
+        vectors = region(rows, kept * (sides - 1)), region(columns, kept)
+        order = round_up(self.order, PANEL)  # the spectrum is real, and so is its pitch
+        lists = _SPECTRUM_LISTS + 2 * sides * order * (kept > 0)
+        spectrum = region(order, ceil_div(lists, self.itemsize // 8))
+        return [loaded, triangle, *reflectors, *vectors, (*spectrum[:2], self.order)], end
 
-    def matrix_table(self, batch: int, first_result: int, is_packed: bool) -> np.ndarray:
+    def packets(self, teams: np.ndarray) -> np.ndarray:
+        """In each team's mailbox."""
+        pages = 4 + teams * (self.kind == "svd")
+        return (teams > 1) * pages * self.height * (self.itemsize // 8)
+
+    def matrix_table(
+        self, batch: int, first_result: int, is_packed: bool, teams: np.ndarray | None = None
+    ) -> np.ndarray:
         """If `is_packed`, the matrices lie end to end in one buffer, and so does each factor.
 
         Otherwise the list has a buffer for each stack, and from `first_result` one for each factor.
@@ -87,15 +104,18 @@ class Padded:
             _MATRIX,
             count,
             batch_stride=self.size.sum(),
-            scalars=starts,
+            scale=starts,
             source=places[0],
             batch=batch,
             rows=self.sides[0],
             columns=self.sides[1],
             is_adjoint=self.sides[0] != self.given_sides[0],
             panels=self.panels,
-            totals=(batch * count, batch * (self.panels // 2).sum()),
+            is_tall=self.is_tall,
+            kept=self.kept,
         )
+        if teams is not None:
+            table["team"], table["mailbox"] = teams, starts_of(self.packets(teams))
         table["results"][:, :factors] = places[1:].T
         offsets, pitches, rows = np.array(self.regions).transpose(1, 2, 0)
         regions = table["regions"]
@@ -119,3 +139,10 @@ def task_table(counts: np.ndarray) -> np.ndarray:
     """Each matrix's first task, then each one's second, and so on."""
     indices, matrices = (np.arange(counts.max())[:, None] < counts).nonzero()
     return records(TASK, len(indices), matrix=matrices, index=indices)
+
+
+def member_table(teams: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Team by team, with those first that take the most steps."""
+    order = (-widths).argsort(kind="stable")
+    places, indices = expand(teams[order])
+    return records(TASK, len(indices), matrix=order[places], index=indices)

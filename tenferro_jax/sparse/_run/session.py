@@ -113,6 +113,7 @@ class SessionRunner:
                 for a, b in product(*[[False, True]] * 2)
             ),
             *(Decompose(0, "svd", [(side, side)]) for side in (1, 64)),
+            Decompose(0, "svd", [(4096, 64)]),
         ]
         for plan in filter(None, (self._plan(step, one, one) for step in steps)):
             yield from (step.kernel for step in plan.steps)

@@ -1,0 +1,120 @@
+"""The reduction, divide and conquer, and the tree of QRs, beside LAPACK on the same matrices."""
+
+from functools import partial
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import tenferro_jax as tj
+from fuzz.matrices import glued_wilkinson
+from tenferro_jax._plan.linalg import teams
+from tests.support.backends import has_gpu, on_kernels, portably
+from tests.support.methods import forcing
+from tests.support.reference import assert_close, random
+from tests.support.spectra import CHECKS, with_values
+
+SIDE = 400 if has_gpu() else 50
+EPS = np.finfo(float).eps
+kinds = pytest.mark.parametrize("kind", ["svd", "eigh"])
+
+
+def by(method, fn, *args):
+    with forcing(method):
+        return on_kernels(lambda *xs: fn(*xs), *args)
+
+
+def errors(a, *factors):
+    """Of reconstruction and of orthogonality."""
+    u, s, vh = factors if len(factors) == 3 else (factors[1], factors[0], factors[1].conj().T)
+    departures = [x.conj().T @ x - np.eye(len(s)) for x in (u, vh.T)]
+    return np.array([abs(u * s @ vh - a).max() / abs(s).max(), np.abs(departures).max()])
+
+
+@kinds
+def test_errors_are_within_four_times_lapacks(rng, kind):
+    q = np.linalg.qr(random(rng, (SIDE, SIDE)))[0]
+    grades, beside = np.logspace(0, -100, SIDE), np.eye(SIDE, k=1)
+    stack = np.stack(
+        [
+            *(glued_wilkinson(SIDE, 21, glue) for glue in (1e-3, 1e-8, 1e-14)),
+            *(q * (1 + gap * np.arange(SIDE)) @ q.T for gap in (1e-10, 1e-15)),
+            q * np.resize([-2, 0, 1, 2], SIDE) @ q.T,
+            np.outer(grades, grades) * q,
+            np.eye(SIDE) + 2 * beside,
+            np.eye(SIDE) + 1e-15 * beside,
+            1e-15 * np.eye(SIDE) + beside,
+        ]
+    )
+    stack = (stack + stack.mT) / 2 if kind == "eigh" else stack
+    for a, *ours in zip(stack, *by("kernels", getattr(tj.linalg, kind), stack), strict=True):
+        lapacks = errors(a, *getattr(np.linalg, kind)(a))
+        assert (errors(a, *ours) <= 4 * np.maximum(lapacks, 2 * EPS)).all()
+
+
+def test_a_diagonal_matrix_gives_its_own_entries(rng):
+    entries = rng.permutation(rng.normal(size=SIDE) * np.logspace(0, -250, SIDE))
+    entries[::7] = 0
+    a = np.diag(entries)
+    assert (by("kernels", tj.linalg.eigh, a)[0] == np.sort(entries)).all()
+    assert (by("kernels", tj.linalg.svd, a)[1] == np.sort(abs(entries))[::-1]).all()
+
+
+@pytest.mark.sanitize
+@kinds
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_teams_take_turns_and_shrink_to_the_card(rng, kind, dtype):
+    """The shim holds four blocks. The largest matrix does not fit in its block's shared memory."""
+    shapes = [(45, 33), (37, 40), (135, 125), (34, 3), (33, 33)]
+    shapes = [(n, n) for _, n in shapes] if kind == "eigh" else shapes
+    blocks = [with_values(rng, shape, "graded", dtype, kind == "eigh") for shape in shapes]
+    with mock.patch.object(teams, "team_sizes", lambda *_: np.array([3, 9, 1, 3, 2])):
+        results = by("kernels", getattr(tj.linalg, f"grouped_{kind}"), blocks)
+    for block, factors in zip(blocks, results, strict=True):
+        CHECKS[kind](block, *factors)
+
+
+@pytest.mark.sanitize
+def test_a_tall_matrix_beside_others_has_a_qr_first(rng):
+    blocks = [random(rng, shape, "complex128") for shape in [(40, 35), (18, 530), (600, 1)]]
+    for block, factors in zip(blocks, by("kernels", tj.linalg.grouped_svd, blocks), strict=True):
+        CHECKS["svd"](block, *factors)
+
+
+@pytest.mark.sanitize
+@kinds
+def test_values_alone_need_no_vectors(rng, kind):
+    values = tj.linalg.svdvals if kind == "svd" else tj.linalg.eigvalsh
+    stack = random(rng, (2, SIDE + 3 * (kind == "svd"), SIDE))
+    stack[1, 3, 2] = np.inf
+    found = by("kernels", values, stack)
+    assert_close(found[0], portably(values, stack[0]), 1e-13)
+    assert np.isnan(found[1]).all()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("kind", "shape"), [("svd", (SIDE, SIDE + 5)), ("eigh", (SIDE, SIDE))])
+@pytest.mark.parametrize("keep", [1, 19])
+def test_a_truncation_finds_only_the_vectors_that_it_keeps(rng, kind, shape, keep):
+    split = partial(tj.split, "zab->zak,zkb", method=kind, max_rank=keep)
+    pairs = np.resize([1, -1], SIDE) * (np.arange(SIDE) // 2)
+    stack = np.stack([random(rng, shape), np.eye(*shape) * pairs[:, None]])
+    found, expected = by("kernels", split, stack), portably(split, stack)
+    assert_close((found.s, found.discarded), (expected.s, expected.discarded), 1e-12)
+    assert_close((found.left[0], found.right[0]), (expected.left[0], expected.right[0]), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("qr", (1100, 5)), ("svd", (1024, 5)), ("svd", (5, 1027))]
+)
+def test_a_tree_of_qrs(rng, kind, shape):
+    stack = np.stack([with_values(rng, shape, "graded", "complex128"), np.ones(shape)] * 2)
+    stack[2] *= np.arange(stack[2].size).reshape(shape) == 9
+    stack[3, -1, -1] = np.nan
+    with forcing("tree"):
+        assert "tree of QRs" in str(tj.explain(lambda a: getattr(tj.linalg, kind)(a), stack))
+    results = jax.device_get(by("tree", getattr(tj.linalg, kind), stack))
+    for i in range(3):
+        CHECKS[kind](stack[i], *(x[i] for x in results))
+    assert all(np.isnan(x[3]).all() for x in results)
