@@ -1,4 +1,4 @@
-"""Square matrices with known singular values and vectors, and the errors of their factors."""
+"""Matrices with known singular values and vectors, and the errors of their factors."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -21,16 +21,17 @@ class Spectra:
     """The values of each matrix fall evenly over `decades`."""
 
     name: str
-    group: str  # "whole", "half", "few" or "many"
+    group: str  # "whole", "half", "few", "many", "hermitian" or "tall"
     dtype: str
     sizes: Sequence[int]
     batch: int | None = None
     keep: int | None = None
     decades: float = 12
+    rows: int | None = None  # of a matrix that is not square
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        return [(*filter(None, [self.batch]), size, size) for size in self.sizes]
+        return [(*filter(None, [self.batch]), self.rows or size, size) for size in self.sizes]
 
     def values(self) -> list[np.ndarray]:
         return [np.logspace(0, -self.decades, size) for size in self.sizes]
@@ -40,6 +41,7 @@ class Spectra:
             self,
             sizes=[-(-size // factor) for size in self.sizes[::factor]],
             batch=self.batch and -(-self.batch // factor),
+            rows=self.rows and -(-self.rows // factor),
             keep=self.keep and -(-self.keep // factor),
         )
 
@@ -72,11 +74,15 @@ def draw_spectra(seed: int) -> Iterator[Spectra]:
     largest, spreads = size(180, 600), [random.uniform(1.2, 2) for _ in range(2)]
     weights = np.outer(*(np.exp(-((np.arange(-3, 4) / spread) ** 2) / 2) for spread in spreads))
     yield case("many", np.ceil(largest * weights).astype(int).ravel().tolist())
+    for low, high in (128, 360), (360, 1024):
+        yield case("hermitian", [size(low, high)])
+    side = size(16, 256)
+    yield case("tall", [side], rows=size(2_000_000, 6_000_000) // side)
 
 
 class Matrices(NamedTuple):
     general: Array  # u * values @ v^H
-    hermitian: Array  # u * values @ u^H
+    hermitian: Array  # v * values @ v^H
     u: Array
     v: Array
 
@@ -87,8 +93,9 @@ def _adjoint(a: Array) -> Array:
 
 def _from_noise(noise: Array, dtype: str, values: Array) -> Matrices:
     noise = noise[0] + 1j * noise[1] if "complex" in dtype else noise[0]
-    u, v = noise.__array_namespace__().linalg.qr(noise)[0]
-    return Matrices(u * values @ _adjoint(v), u * values @ _adjoint(u), u, v)
+    qr = noise.__array_namespace__().linalg.qr
+    u, v = qr(noise[0])[0], qr(noise[1, ..., : len(values), :])[0]
+    return Matrices(u * values @ _adjoint(v), v * values @ _adjoint(v), u, v)
 
 
 def matrices_on_device(shape: tuple[int, ...], dtype: str, seed: Array, values: Array) -> Matrices:

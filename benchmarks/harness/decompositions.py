@@ -21,6 +21,7 @@ JAX, POLAR, PYTORCH = PEERS = "JAX", "polar", "PyTorch"
 _GRADIENT_ACCURACY = 1e-4  # the gap at the cut, as small as 1e-8, magnifies rounding
 _PEER_LEEWAY = 10  # or its rounding, which no pass lessens, could rule a peer out
 _BRIEF_SECONDS = 3e-3
+_KINDS = {"many": ["svd", "qr", "eigh"], "hermitian": ["eigh"], "tall": ["svd", "qr"]}
 _MOST_PASSES = 8  # of torch.svd_lowrank
 
 
@@ -93,7 +94,7 @@ class Decompositions:
 
     @property
     def kinds(self) -> list[str]:
-        return ["svd", "qr", "eigh"] if self.case.group == "many" else ["svd"]
+        return _KINDS.get(self.case.group, ["svd"])
 
     def ours(self, kind: str, keep: int | None) -> Job:
         if keep:
@@ -114,10 +115,10 @@ class Decompositions:
 
     def checker(self, kind: str, keep: int | None) -> Job:
         (a,), dtype = self.types, self.case.dtype
-        *batch, side, _ = a.shape
+        *batch, rows, side = a.shape
         k = keep or side
         u, s, vh = (
-            array_type((*batch, side, k), dtype),
+            array_type((*batch, rows, k), dtype),
             array_type((*batch, k)),
             array_type((*batch, k, side), dtype),
         )
@@ -243,8 +244,8 @@ class Decompositions:
         group, is_unequal = self.case.group, len(self.types) > 1
         if group == "whole" and JAX in row.peers:
             yield Bar("x JAX", row.peers[JAX] / row.seconds, 3)
-        many = 1 if kind == "eigh" and not is_unequal else 3
-        bounds = {"whole": 1 / 1.05, "half": 1.5, "few": 15, "many": many}
+        many = 1.5 if kind == "eigh" and not is_unequal else 3
+        bounds = {"whole": 2.5, "half": 2.5, "few": 15, "many": many, "hermitian": 2, "tall": 2}
         if row.peers:
             yield Bar("x best peer", row.speed_up, bounds[group])
 
