@@ -132,7 +132,8 @@ def _matrix(draw: Draw, problem: Problem, u: np.ndarray, v: np.ndarray) -> Matri
             v = u * draw.rng.choice(draw.choice([[1], [-1], [-1, 1]]), side)
         a = u * _SPECTRA[kind](draw, side) @ v.conj().T
     elif kind == "scaled columns":
-        scales = draw.rng.permutation(np.logspace(0, -draw.integer(2, 20), shape[1]))
+        scales = draw.rng.permutation(np.logspace(0, -draw.size(2, 330), shape[1]))
+        scales = np.sort(scales)[::-1] if draw.chance(0.5) else scales
         a = _noise(draw, shape, dtype) * scales * (scales[:, None] if problem.kind == "eigh" else 1)
     elif kind == "sparse":  # with exact ties, and rows and columns of zeros
         a = np.round(_noise(draw, shape, dtype)) * (draw.rng.random(shape) < 1 / max(shape))

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import tenferro_jax as tj
 from fuzz.architectures import planning_for
 from tenferro_jax._codegen import launch_of
-from tenferro_jax._plan.linalg.choose import plan_decompositions
+from tenferro_jax._plan.linalg.choose import plan_decompositions, plan_packed
 from tenferro_jax._plan.linalg.grouped import GroupKernel
 from tenferro_jax._plan.linalg.problem import Stack
 from tenferro_jax._plan.target import TARGETS
@@ -78,6 +78,11 @@ def test_more_blocks_than_one_list_of_buffers_holds():
     assert len(strategies(tj.linalg.grouped_qr, [matrices(9, 9), matrices(9, 33)] * 1100)) == 2 * (
         1 + 5
     )
+
+
+def test_packed_matrices_get_no_plan_if_one_outgrows_the_indices():
+    stacks = [Stack("qr", 1, *shape, np.dtype("f4")) for shape in [(1, 2**27 + 32), (600, 600)]]
+    assert plan_packed(stacks, TARGETS[90]) is None
 
 
 def test_padding_never_makes_a_large_workspace():

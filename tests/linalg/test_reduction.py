@@ -53,6 +53,17 @@ def test_errors_are_within_four_times_lapacks(rng, kind):
         assert (errors(a, *ours) <= 4 * np.maximum(lapacks, 2 * EPS)).all()
 
 
+@kinds
+def test_entries_that_reach_into_underflow(rng, kind):
+    noise, grades = random(rng, (SIDE, SIDE)), np.logspace(0, -170, SIDE)
+    corner = np.triu(np.tril(noise, 1), -1) * np.float64(1e-322)
+    corner[0, 0] = 1
+    stack = np.stack([noise * np.outer(grades, grades), corner])
+    stack += stack.mT
+    for a, *ours in zip(stack, *by("kernels", getattr(tj.linalg, kind), stack), strict=True):
+        assert (errors(a, *ours) <= 100 * EPS).all()
+
+
 def test_a_diagonal_matrix_gives_its_own_entries(rng):
     entries = rng.permutation(rng.normal(size=SIDE) * np.logspace(0, -250, SIDE))
     entries[::7] = 0

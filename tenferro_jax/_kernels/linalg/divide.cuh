@@ -39,13 +39,14 @@ struct Node {
 // some get vectors. For a half-warp.
 template <bool IsSvd>
 TF_INLINE u32 rank_of(const Spectrum& spectrum, u32 column) {
-  const double* values = spectrum.values();
-  const u32 side = spectrum.side, own = min(column, side - 1);
-  if (!IsSvd && spectrum.kept % side == 0) {
-    return descending_rank(own, side, [&](u32 j) { return -values[j]; });
-  }
-  return descending_rank(
-      own, side, [&](u32 j) { return from_bits<u64>(values[j]) << 1 | u64{values[j] >= 0}; });
+  const u32 side = spectrum.side;
+  const bool ascends = !IsSvd && spectrum.kept % side == 0;
+  // By their bits, so that the ranks are distinct whatever the values are.
+  return descending_rank(min(column, side - 1), side, [&](u32 j) {
+    const u64 bits = from_bits<u64>(spectrum.values()[j]), is_negative = bits >> 63;
+    if (ascends) return is_negative ? bits : ~bits << 1 >> 1;
+    return bits << 1 | !is_negative;
+  });
 }
 
 constexpr u32 kChunk = 128;  // Of the children's vectors, in one product.
@@ -102,7 +103,8 @@ struct Merge {
     const Scaling scaling{exponent_of(half_warp_max(largest))};
     const double inverse = scaling.applied(1.0);
     // The entry between two tridiagonal matrices is shared out between z and z^T.
-    const double to_z = IsSvd ? inverse : inverse * rsqrt(beside * inverse);
+    const double to_z = IsSvd ? 1 : rsqrt(beside * inverse);
+    const auto z_of = [&](u32 i) { return coupling(i) * inverse * to_z; };
     const auto is_coupled = [&](u32 i) {
       return !is_null(i) && fabs(coupling(i)) * inverse > kEpsilon;
     };
@@ -112,7 +114,7 @@ struct Merge {
     double coupled = 0, earlier = 0, squares = 0;
     for (u32 i = begin + half_warp_lane(); i < end; i += kPanel) {
       if (is_coupled(i)) {
-        coupled += 1, squares += squared_magnitude(coupling(i) * to_z);
+        coupled += 1, squares += squared_magnitude(z_of(i));
         earlier += is_own_coupled && (i < column ? values[i] <= value : values[i] < value);
       } else {
         earlier += !is_own_coupled && !is_null(i) && i < column;
@@ -127,13 +129,14 @@ struct Merge {
     if (is_null(column)) place = column == end - 1 ? end - 1 - begin : 0;
     spectrum.places()[column] = place;
     spectrum.poles()[begin + place] = value * inverse;
-    spectrum.z()[begin + place] = is_own_coupled ? coupling(column) * to_z : null_z;
+    spectrum.z()[begin + place] = is_own_coupled ? z_of(column) : null_z;
     if (column > begin) return;
     spectrum.counts()[begin] = IsSvd + coupled;
     spectrum.units()[begin] = scaling.scale();
     spectrum.squared_norms()[begin] = fma(null_z, null_z, squares);
-    spectrum.cosines()[begin] = length > 0 ? coupling(middle - 1) / length : 1;
-    spectrum.sines()[begin] = length > 0 ? coupling(end - 1) / length : 0;
+    const bool turns = length > 0x1p-1000;  // Subnormal numbers would not give a rotation.
+    spectrum.cosines()[begin] = turns ? coupling(middle - 1) / length : 1;
+    spectrum.sines()[begin] = turns ? coupling(end - 1) / length : 0;
   }
 
   // From here on the column is one of the result, with the value of its place.

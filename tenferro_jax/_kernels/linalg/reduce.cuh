@@ -187,7 +187,7 @@ TF_INLINE void bidiagonalise(const Job<T>& job, const Member<P>& member) {
       update_and_sum_rows(member, first, k, weights, row);
       member.gather(k, k);
     }
-    // Only now has every member read the first column.
+    // Only now has every member read the first column, since what it sent depends on that.
     if (holds_column) {
       record<P>(member.home, k, height, left, [&](u32 i) { return x[i]; });
       if (threadIdx.x == 0) spectrum.diagonal()[k] = left.diagonal;

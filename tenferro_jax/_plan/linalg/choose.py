@@ -93,15 +93,14 @@ def plan_packed(stacks: Sequence[Stack], target: Target) -> Plan | None:
     The plan has only our kernels. There is none if they cannot take a matrix, or if another method
     saves so much on it that compiling pays at once.
     """
-    largest = max(stacks, key=lambda stack: stack.rows * stack.columns * stack.shorter)
-    for stack in largest, max(stacks, key=lambda stack: stack.shorter):
+    for stack in stacks:
         if stack.longer > _ALWAYS_OURS and (
             time_together(stack, target).seconds > best_alone(stack, target)[1] + _COMPILE_SECONDS
         ):
             return None
     sides = np.array([(stack.rows, stack.columns) for stack in stacks]).T
-    sizes = [int(x.sum()) for x in factor_sizes(largest.kind, *sides)]
-    dtypes = [dtype for _, dtype in largest.factor_types()]
+    sizes = [int(x.sum()) for x in factor_sizes(stacks[0].kind, *sides)]
+    dtypes = [dtype for _, dtype in stacks[0].factor_types()]
     factors = list(map(Buffer, map(result_name, range(len(sizes))), sizes, dtypes))
     method = WARPS if all(WARPS.fits(stack, target) for stack in stacks) else BLOCKS
     plan = method.plan(stacks, ["operand0"], factors, target)

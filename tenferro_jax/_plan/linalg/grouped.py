@@ -21,7 +21,7 @@ from tenferro_jax._plan.target import KIB, RESERVED_SHARED_BYTES, Target
 
 MOST_STACKS = 1020  # so that they and their factors fit one list of buffers
 
-_MOST_ELEMENTS = 2**31  # for one matrix, whose regions have 32-bit offsets
+_MOST_ELEMENTS = 2**31  # for one matrix, whose entries have 32-bit indices
 # Padding makes tiny matrices much larger. Past both of these the library takes them.
 _FREE_WORKSPACE_BYTES = 256 * KIB * KIB
 _MOST_GROWTH = 24
