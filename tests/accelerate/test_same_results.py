@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import tenferro_jax as tj
+from tests.support.backends import slow_on_the_shim
 from tests.support.methods import forcing
 from tests.support.programs import primitive_counts
 from tests.support.reference import assert_close, random
@@ -57,6 +58,7 @@ def test_the_gradient_of_a_polynomial_fit(run):
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 @pytest.mark.parametrize("shape", [(6, 3), (3, 6), (5, 5), (2, 50, 35)], ids=str)
+@slow_on_the_shim
 def test_a_qr_is_lapacks(rng, run, dtype, shape):
     a = random(rng, shape, dtype)
     a[..., 1:, 0] = 0  # LAPACK reflects such a column only if it is complex
@@ -189,6 +191,7 @@ def test_the_entropy_of_tiny_eigenvalues(run):
 
 
 @pytest.mark.parametrize("keep", [768, 12])
+@slow_on_the_shim
 def test_the_small_values_of_a_diagonal_matrix(run, keep):
     values = np.float32(10 ** -np.minimum(12 * np.arange(768) / keep, 20))
     fn = tj.accelerate(lambda a: jnp.linalg.svdvals(a)[:keep])
@@ -206,6 +209,7 @@ def gates_on(state, gates):
     ("dtype", "gate", "entry"),
     [("float32", 1e-12, 1e30), ("complex64", 1e15, 1e-30), ("float64", 1e-120, 1e300)],
 )
+@slow_on_the_shim
 def test_joined_gates_stay_in_range(run, dtype, gate, entry):
     gates, state = (
         np.stack([gate * np.eye(2)] * 4).astype(dtype),

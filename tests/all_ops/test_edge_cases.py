@@ -10,7 +10,7 @@ import pytest
 import tenferro_jax as tj
 from tenferro_jax._inspect.capabilities import DECOMPOSITION_CALLS, SAMPLE_CALLS
 from tests.support import shim
-from tests.support.backends import has_gpu, on_kernels, portably
+from tests.support.backends import has_gpu, on_kernels, portably, slow_on_the_shim
 from tests.support.reference import FLOATS, assert_close, assert_einsum, assert_same_bits, random
 
 
@@ -52,6 +52,7 @@ def test_permuting_a_complex_infinity_makes_no_nan(run, conj):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@slow_on_the_shim
 def test_beta_zero_never_reads_into(run, rng, sides, dtype):
     m, n, k = sides
     a, b, into = (

@@ -202,7 +202,7 @@ def test_gradient_of_shard_map_and_checkpoint(rng, name):
     def energy(x, y):
         result = jax.checkpoint(CALLS[name])(x, y)
         # Orthonormal vectors have a constant norm, so only their first entries count.
-        return jnp.sum(jnp.abs(result[0, :1] if name in DECOMPOSITION_CALLS else result) ** 2)
+        return jnp.sum(jnp.abs(result.ravel()[0] if name in DECOMPOSITION_CALLS else result) ** 2)
 
     sharded = jax.shard_map(
         lambda xs, y: lax.psum(energy(xs[0], y), "x"),

@@ -33,7 +33,7 @@ from tenferro_jax._runtime import calls
 from tenferro_jax._runtime.compiler import compile_source
 from tenferro_jax._runtime.device import current_target
 from tests.support import shim, slow
-from tests.support.backends import execute
+from tests.support.backends import execute, slow_on_the_shim
 from tests.support.problems import EXTENTS, Case, cases
 from tests.support.reference import FLOATS, assert_same_bits
 
@@ -75,6 +75,7 @@ def test_permutation(shape, order, dtype, conjugate):
 
 
 @sharded
+@slow_on_the_shim
 def test_drawn_permutations(shard):
     @seed(shard)
     @settings(max_examples=15)

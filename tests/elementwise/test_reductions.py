@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import tenferro_jax as tj
-from tests.support.backends import on_kernels, portably
+from tests.support.backends import on_kernels, portably, slow_on_the_shim
 from tests.support.problems import EXTENTS
 from tests.support.reference import DTYPES, assert_close, assert_einsum, random
 
@@ -27,6 +27,7 @@ TWINS = {
     [(name, d) for name in TWINS for d in DTYPES if d.name in tj.capabilities()[name]],
     ids=str,
 )
+@slow_on_the_shim
 def test_every_reduction_by_every_dtype(rng, name, dtype):
     def along_each(reduce, x, empty):
         return reduce(x, (0, 2)), reduce(empty, (1,)), reduce(empty, (0,))

@@ -25,6 +25,7 @@ def test_the_drawn_circuit_agrees_with_numpy():
     assert done.stdout.split()[-1] == "agrees"
 
 
+@pytest.mark.slow
 def test_a_file_gets_the_same_value_from_both_einsums(tmp_path):
     file = tmp_path / "network.json"
     file.write_text(json.dumps({**NETWORK, "path": [[1, 2], [0, 1]]}), "utf-8-sig")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tenferro_jax as tj
 from tenferro_jax._inspect.capabilities import SAMPLE_CALLS
 from tenferro_jax._plan.indexing.views import may_overlap
-from tests.support.backends import on_kernels, portably
+from tests.support.backends import on_kernels, portably, slow_on_the_shim
 from tests.support.reference import DTYPES, assert_close, assert_same_bits, random
 
 MOVERS = [
@@ -42,6 +42,7 @@ MOVERS = [
     [*DTYPES, *map(np.dtype, ("uint8", jnp.bfloat16, jnp.float8_e5m2))],
     ids=str,
 )
+@slow_on_the_shim
 def test_every_bit_of_every_dtype_is_kept(rng, dtype):
     """Moving the numbers 1 to 18 shows where each element must go; 0 stands for zero bits."""
     table = np.frombuffer(bytes(dtype.itemsize) + rng.bytes(18 * dtype.itemsize), dtype)

@@ -13,7 +13,7 @@ from jax.test_util import check_grads
 import tenferro_jax as tj
 from fuzz.families.statevector import with_gates
 from tests.support import slow, slow_rows
-from tests.support.backends import lowered_for_cuda, on_kernels, portably
+from tests.support.backends import lowered_for_cuda, on_kernels, portably, slow_on_the_shim
 from tests.support.states import assert_near, random_circuit, random_state
 
 apply_gates = tj.statevector.apply_gates
@@ -39,6 +39,7 @@ def pulled_back(apply, state, gates, cotangent):
         ),
     ],
 )
+@slow_on_the_shim
 def test_values_and_undone_gradients_equal_numpys(run, rng, qubits, dtype, widths):
     state, cotangent = random_state(rng, qubits, dtype, batch=(2,))
     gates, wires = random_circuit(rng, qubits, widths)
@@ -221,6 +222,7 @@ def test_all_five_ops_past_2_to_the_31_amplitudes():
 @pytest.mark.parametrize(
     ("gate", "entry", "count"), [(1e-12, 1e30, 4), (1e15, 1e-30, 4), (0.1, 1e30, 50)]
 )
+@slow_on_the_shim
 def test_fused_gates_stay_in_range(run, gate, entry, count):
     state, gates = np.full(4, entry, "complex64"), np.float32([gate * np.eye(2)] * count)
     found = run(lambda state, gates: apply_gates(state, gates, [0] * count), state, gates)

@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from fuzz.lowered import missing_fences
 from tenferro_jax._ops.core.primitive import OPS
@@ -88,3 +89,8 @@ def lowered_for_cuda(fn, *args, **jit_options):
     lowered = jax.jit(fn, **jit_options).trace(*args).lower(lowering_platforms=("cuda",))
     assert missing_fences(lowered) == []
     return lowered.as_text()
+
+
+def slow_on_the_shim(test):
+    """Leaves a test to `make test-slow`, unless there is a GPU to run its kernels."""
+    return test if has_gpu() else pytest.mark.slow(test)
