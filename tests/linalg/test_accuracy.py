@@ -1,6 +1,5 @@
 """Every method meets the promised accuracy, on every kind of spectrum and at every scale."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -10,18 +9,13 @@ import pytest
 import tenferro_jax as tj
 from tenferro_jax._ops.linalg.library import jittered, library_factors
 from tests.support import shim
-from tests.support.backends import has_gpu, on_kernels, portably
-from tests.support.methods import forcing
+from tests.support.backends import has_gpu, portably
+from tests.support.methods import by, forcing
 from tests.support.reference import FLOATS, assert_close, random
 from tests.support.spectra import CHECKS, SPECTRA, assert_small, assert_svd, with_values
 
 DTYPES = FLOATS if has_gpu() else [np.dtype("float64"), np.dtype("complex64")]
 GROWTH = 5 if has_gpu() else 1  # the shim is slow
-
-
-def by(method, fn, *args):
-    with nullcontext() if method == "portable" else forcing(method):
-        return (portably if method == "portable" else on_kernels)(lambda *xs: fn(*xs), *args)
 
 
 def hard_stack(rng, kind, shape, dtype):

@@ -10,19 +10,14 @@ import pytest
 import tenferro_jax as tj
 from fuzz.matrices import glued_wilkinson
 from tenferro_jax._plan.linalg import teams
-from tests.support.backends import has_gpu, on_kernels, portably
-from tests.support.methods import forcing
+from tests.support.backends import has_gpu, portably
+from tests.support.methods import by, forcing
 from tests.support.reference import assert_close, random
 from tests.support.spectra import CHECKS, with_values
 
 SIDE = 400 if has_gpu() else 50
 EPS = np.finfo(float).eps
 kinds = pytest.mark.parametrize("kind", ["svd", "eigh"])
-
-
-def by(method, fn, *args):
-    with forcing(method):
-        return on_kernels(lambda *xs: fn(*xs), *args)
 
 
 def errors(a, *factors):

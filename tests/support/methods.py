@@ -1,11 +1,12 @@
 """Making the planner choose one method of decomposition, whatever the sizes."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 from tenferro_jax._plan.linalg import choose, methods
 from tenferro_jax._plan.linalg.library import SubspaceIteration
 from tenferro_jax._plan.linalg.times import NEVER, Time
+from tests.support.backends import on_kernels, portably
 
 
 def _forget_plans():
@@ -35,3 +36,9 @@ def forcing(method, budget=60):
         stack.callback(_forget_plans)
         _forget_plans()
         yield
+
+
+def by(method, fn, *args):
+    """The method is "portable", or one that `forcing` takes."""
+    with nullcontext() if method == "portable" else forcing(method):
+        return (portably if method == "portable" else on_kernels)(lambda *xs: fn(*xs), *args)

@@ -52,8 +52,8 @@ def split(
 ) -> Split:
     """Splits `x` into two tensors that share a new bond: `left, s, right, rank, discarded`.
 
-    Shapes are static, so it works under `jit`. A large matrix goes to cuSOLVER or to an iteration,
-    and then the op waits on the host.
+    Shapes are static, so it works under `jit`. A huge matrix, or one of which little is kept, may
+    go to cuSOLVER or to an iteration, and then the op waits on the host.
 
     Args:
         subscripts: such as `"astb->ask,ktb"`. The label that `x` lacks is the new bond. A label in

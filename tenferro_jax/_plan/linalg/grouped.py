@@ -43,8 +43,8 @@ class Stage(Enum):
         self.function, self.header, self.label = function, header, label
 
 
-# In products of a matrix with a square one, for one side's vectors.
-_PRODUCTS = {Stage.FACTOR: 1, Stage.REDUCE: 1, Stage.DIVIDE: 1, Stage.APPLY_Q: 1}
+# Each takes about a product of the matrix with a square one, for each side's vectors.
+_ARITHMETIC = Stage.FACTOR, Stage.REDUCE, Stage.DIVIDE, Stage.APPLY_Q
 _PHASES = 4  # of a level of divide and conquer
 _PACKET_WORDS = 2
 
@@ -150,7 +150,7 @@ def plan_group(
             matrices=count,
             tasks=batch * len(tables[tasks]),
             bytes=moved,
-            flops=_PRODUCTS.get(stage, 0) * product * (1 + (kind == "svd")),
+            flops=(stage in _ARITHMETIC) * product * (1 + (kind == "svd")),
             buffers=buffers,
             staged_rows=staged,
             keeps_signs=bool(stands_in),
