@@ -1,4 +1,4 @@
-"""JAX's SVD and QR: which become ours, and how.
+"""JAX's SVD, QR and eigh: which become ours, and how.
 
 A program may combine the factors of two calls on one matrix, as a gradient does that decomposes it
 again, and is wrong unless both find the same vectors. So the method depends on the matrix's type
@@ -30,8 +30,14 @@ from tenferro_jax._accelerate.judge import FLOATS, Ranks, Rules, is_unusual
 from tenferro_jax._accelerate.verdicts import Verdict, verdict_on
 from tenferro_jax._ops.core.jaxprs import bodies, equations
 from tenferro_jax._ops.core.sharding import may_be_sharded
-from tenferro_jax._ops.linalg.conventions import adjoint, scale_of, standard_promotion
+from tenferro_jax._ops.linalg.conventions import (
+    adjoint,
+    hermitian_part,
+    scale_of,
+    standard_promotion,
+)
 from tenferro_jax._ops.linalg.derivatives.primitives import (
+    differentiable,
     differentiable_qr,
     differentiable_truncation,
 )
@@ -39,6 +45,7 @@ from tenferro_jax._ops.linalg.derivatives.spectrum import Rule
 from tenferro_jax._ops.linalg.primitive import decompose, leading
 from tenferro_jax._plan.linalg.choose import plan_decompositions
 from tenferro_jax._plan.linalg.library import LibraryMethod
+from tenferro_jax._plan.linalg.methods import WARPS
 from tenferro_jax._plan.linalg.problem import Stack
 from tenferro_jax._runtime.device import current_target
 
@@ -111,6 +118,8 @@ def _rank(node: GraphNode, rules: Rules) -> int:
     """How many values or vectors must be right. Above the shorter side, thin factors won't do."""
     matrix, params = node.inputs[0].aval, node.equation.params
     rows, columns = matrix.shape[-2:]
+    if node.equation.primitive is lax.linalg.eigh_p:
+        return rows
     if node.equation.primitive is lax.linalg.qr_p:
         return rows if params["full_matrices"] else min(rows, columns)
     extent = (max if params["full_matrices"] and params["compute_uv"] else min)(rows, columns)
@@ -121,8 +130,6 @@ def judge_decomposition(node: GraphNode, rules: Rules) -> Verdict:
     equation, matrix, params = node.equation, node.inputs[0].aval, node.equation.params
     if not rules.decompositions or verdict_on(equation) is Verdict.TURNED_OFF:
         return Verdict.TURNED_OFF
-    if equation.primitive is lax.linalg.eigh_p:
-        return Verdict.ACCURACY
     if matrix.dtype not in FLOATS:
         return Verdict.DTYPE
     if matrix.weak_type or is_unusual(matrix) or has_directives(equation):
@@ -147,7 +154,9 @@ def judge_decomposition(node: GraphNode, rules: Rules) -> Verdict:
 
 
 def _judge_speed(stack: Stack, rank: int) -> Verdict:
-    if stack.kind == "qr":
+    if stack.kind == "eigh" and WARPS.fits(stack, current_target()):
+        return Verdict.ACCURACY
+    if stack.kind != "svd":
         return Verdict.GROUPED if _gets_our_kernels(stack) else Verdict.CUSOLVER
     if stack.longer <= _TINY_SIDE and stack.batch > _HUGE_BATCH:
         return Verdict.TINY_MATRICES
@@ -171,6 +180,8 @@ def decomposed(
     @jax.custom_jvp
     @standard_promotion()
     def ours(a: jax.Array) -> list[jax.Array]:
+        if equation.primitive is lax.linalg.eigh_p:
+            return _eigh(a, equation.params["lower"])
         is_qr = equation.primitive is lax.linalg.qr_p
         factors = _qr(a, rank) if is_qr else _svd(a, rank, equation.params["compute_uv"])
         return [_padded(x, y.aval.shape) for x, y in zip(factors, node.outputs, strict=False)]
@@ -187,6 +198,15 @@ def _qr(a: jax.Array, rank: int) -> Sequence[jax.Array]:
     q, r = decompose("qr", [a / scales], stands_in="factors")[0]
     q, r = differentiable_qr(a, q, r * scales)
     return _completed(q, rank), r
+
+
+def _eigh(a: jax.Array, is_lower: bool) -> list[jax.Array]:
+    """JAX's primitive reads one triangle, and gives the vectors first."""
+    is_read = jnp.tri(a.shape[-1], dtype=bool)
+    a = jnp.where(is_read if is_lower else is_read.T, a, adjoint(a))
+    w, v = decompose("eigh", [a], stands_in="factors")[0]
+    v, w, *_ = differentiable(Rule("eigh"), hermitian_part(a), (v, w, adjoint(v)))
+    return [v, w]
 
 
 def _svd(a: jax.Array, rank: int, has_vectors: bool) -> Sequence[jax.Array]:

@@ -35,7 +35,7 @@ class Verdict(Enum):
     TURNED_OFF = False, "decompositions=False"
     CUSOLVER = False, "cuSOLVER is as fast on such matrices"
     TINY_MATRICES = False, "a huge stack of tiny matrices, which cuSOLVER takes at once"
-    ACCURACY = False, "ours is less accurate on values near zero"
+    ACCURACY = False, "on so small a matrix, ours is less accurate near zero"
     MIXED = False, "its factors could be combined with those of a call that is left"
     OPTIONS = False, "it names an algorithm, a subset or pivoting"
     EXPLICIT_MESH = False, "outside shard_map, ours would gather a sharded stack"

@@ -22,7 +22,7 @@ _DIVIDE_SCRATCH_BYTES = 128 * (PANEL + 4) * 8 + 32  # most of it for a chunk of 
 # How many leading bits of the cosine between two columns must be zero, by a real operand's bytes.
 _TOLERANCE_BITS = {8: 48, 4: 30}
 
-_WORKSPACE = {"workspace": "P::Wide*"}
+_WORKSPACE = {"workspace": "P::Working*"}
 _BUFFERS = {"buffers": "const __grid_constant__ P::Buffers"}
 _PARAMETERS = {
     Stage.MEASURE: _BUFFERS,
@@ -31,7 +31,7 @@ _PARAMETERS = {
     Stage.REDUCE: {**_WORKSPACE, "mail": "Packet*", "settings": "TeamSettings"},
     Stage.JOIN: _WORKSPACE,
     Stage.DIVIDE: {**_WORKSPACE, "counters": "u32*", "tasks_in_all": "u32"},
-    Stage.APPLY_Q: {**_WORKSPACE, "staged_rows": "u32"},
+    Stage.APPLY_Q: {**_WORKSPACE, "settings": "ApplySettings"},
     Stage.STORE: {**_WORKSPACE, **_BUFFERS},
 }
 _TABLES = {"matrices": "const Matrix*", "tasks": "const Task*"}
@@ -45,21 +45,26 @@ def _list_members(dtype: np.dtype, buffers: int) -> dict[str, Any]:
 @launch_of.register
 def small_launch(kernel: small.SmallKernel) -> Launch:
     wide = np.result_type(kernel.dtype, "f8")
-    launch = _small(kernel.kind, kernel.dtype, kernel.buffers, kernel.keeps_signs)
+    launch = _small(
+        kernel.kind, kernel.dtype, kernel.buffers, kernel.keeps_signs, kernel.has_vectors
+    )
     shared = small.shared_bytes(kernel.kind, kernel.longest_side, wide.itemsize)
     return launch.sized(kernel.matrices, more_shared=shared)
 
 
 @cache
-def _small(kind: Kind, dtype: np.dtype, buffers: int, keeps_signs: bool) -> Launch:
+def _small(
+    kind: Kind, dtype: np.dtype, buffers: int, keeps_signs: bool, has_vectors: bool
+) -> Launch:
     wide = np.result_type(dtype, "f8")
     members: dict[str, Any] = {
         "kThreads": small.WARP,
-        "Wide": c_type(wide),
+        "Working": c_type(wide),
         "kKind": get_args(Kind).index(kind),
         "kScratchBytes": small.scratch_bytes(wide.itemsize),
         "kToleranceBits": _TOLERANCE_BITS[real_dtype(dtype).itemsize],
         "kKeepsSigns": keeps_signs,
+        "kHasVectors": has_vectors,
         **_list_members(dtype, buffers),
     }
     return instantiate(
@@ -69,10 +74,10 @@ def _small(kind: Kind, dtype: np.dtype, buffers: int, keeps_signs: bool) -> Laun
 
 @launch_of.register
 def group_launch(kernel: GroupKernel) -> Launch:
-    stage, dtype, tasks = kernel.stage, kernel.dtype, kernel.tasks
+    stage, dtypes, tasks = kernel.stage, (kernel.dtype, kernel.working_dtype), kernel.tasks
     own = kernel.teams if stage is Stage.REDUCE else None
-    threads = own.threads if own else THREADS
-    launch = _stage(stage, kernel.kind, dtype, kernel.buffers, kernel.keeps_signs, threads)
+    block = (own.threads, own.cluster) if own else (THREADS, 0)
+    launch = _stage(stage, kernel.kind, dtypes, kernel.buffers, kernel.keeps_signs, *block)
     if own:
         settings = struct.pack("QII", kernel.packets, tasks // kernel.batch, own.shared_bytes)
         launch = launch._replace(shared_bytes=own.shared_bytes, is_resident=own.is_resident)
@@ -81,28 +86,38 @@ def group_launch(kernel: GroupKernel) -> Launch:
         return launch.sized(tasks * kernel.rounds, 1, struct.pack("I", tasks))
     sides = 1 + (kernel.kind == "svd" and stage in (Stage.JOIN, Stage.APPLY_Q))
     if stage in (Stage.FACTOR, Stage.APPLY_Q):
-        staged = staged_bytes(kernel.staged_rows, np.result_type(dtype, "f8").itemsize)
-        return launch.sized(tasks, sides, struct.pack("I", kernel.staged_rows), more_shared=staged)
+        cut = (kernel.matrices, kernel.group_rank) if stage is Stage.APPLY_Q else ()
+        settings = np.array([kernel.staged_rows, *cut], np.uint32).tobytes()
+        staged = staged_bytes(kernel.staged_rows, kernel.working_dtype.itemsize)
+        return launch.sized(tasks, sides, settings, more_shared=staged)
     return launch.sized(tasks, sides)
 
 
 @cache
 def _stage(
-    stage: Stage, kind: Kind, dtype: np.dtype, buffers: int, keeps_signs: bool, threads: int
+    stage: Stage,
+    kind: Kind,
+    dtypes: tuple[np.dtype, np.dtype],
+    buffers: int,
+    keeps_signs: bool,
+    threads: int,
+    cluster: int,
 ) -> Launch:
-    wide = np.result_type(dtype, "f8")
-    members: dict[str, Any] = {"kThreads": threads, "Wide": c_type(wide)}
+    dtype, working = dtypes
+    members: dict[str, Any] = {"kThreads": threads, "Working": c_type(working)}
     members["kKind"] = get_args(Kind).index(kind)
     if buffers:
         members |= _list_members(dtype, buffers)
+    if stage is Stage.REDUCE:
+        members["kIsCluster"] = bool(cluster)
     if stage is Stage.STORE:
         members["kKeepsSigns"] = keeps_signs
-    householder = householder_scratch_bytes(wide.itemsize)
+    householder = householder_scratch_bytes(working.itemsize)
     scratch = {
         **dict.fromkeys((Stage.FACTOR, Stage.JOIN, Stage.APPLY_Q), householder),
         Stage.REDUCE: teams.SCRATCH_BYTES,
         Stage.DIVIDE: _DIVIDE_SCRATCH_BYTES,
-        Stage.STORE: 3 * PANEL * wide.itemsize,
+        Stage.STORE: 3 * PANEL * working.itemsize,
     }.get(stage, 0)
     # As the registers allow.
     blocks = {Stage.REDUCE: teams.TEAM_THREADS // threads, Stage.DIVIDE: 2}
@@ -111,7 +126,8 @@ def _stage(
         {**members, "kScratchBytes": scratch},
         _TABLES | _PARAMETERS[stage],
         0,
-        blocks.get(stage, 1 if wide.kind == "c" else 2),
+        blocks.get(stage, 1 if working == np.complex128 else 2),
         stage.function,
         shared_bytes=scratch,
+        cluster=cluster,
     )

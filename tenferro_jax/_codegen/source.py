@@ -42,6 +42,7 @@ class Launch(NamedTuple):
     carve_out: int = 0  # percent of the most shared memory to set aside; 0 leaves it to the driver
     # Its blocks wait for each other, so the grid is cut to one on each multiprocessor.
     is_resident: bool = False
+    cluster: int = 0  # the blocks in each, which the source declares
 
     def sized(self, x: int, y: int = 1, *constants: bytes, more_shared: int = 0) -> "Launch":
         """For a kernel whose source has no size in it, and is generated once."""
@@ -117,11 +118,12 @@ def instantiate(
     arguments = list(parameters)
     if bundled is not None:
         arguments[:bundled] = ["{" + ", ".join(arguments[:bundled]) + "}"]
+    cluster = f"TF_CLUSTER({blocks}) " if (blocks := settings.get("cluster")) else ""
     lines = [
         f'#include "{header}"',
         "using namespace tenferro;",
         *_struct("P", members),
-        f"TF_KERNEL(P::kThreads, {blocks_per_sm}) {name}({declared}) {{",
+        f"TF_KERNEL(P::kThreads, {blocks_per_sm}) {cluster}{name}({declared}) {{",
         f"  {function}<P>({', '.join(arguments)});",
         "}\n",
     ]

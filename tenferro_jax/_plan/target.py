@@ -50,6 +50,14 @@ class Target:
     def has_fast_tf32(self) -> bool:
         return self.tf32_rate > self.fp32_rate
 
+    @property
+    def has_slow_fp64(self) -> bool:
+        return self.peak_rate(8) * 16 <= self.fp32_rate
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.capability >= 90
+
     def atom_for(self, accumulator: np.dtype) -> MmaAtom:
         """A half type stands for its products, summed in float32."""
         return next((atom for atom in self.mma if accumulator.name in atom.serves), FMA)

@@ -144,6 +144,7 @@ class LinalgModel(NamedTuple):
     unstaged_slowdown: float = 3  # of those products, if shared memory cannot hold the panel
     reflect_latency: float = 2.8e-6  # to apply one panel's reflectors to another
     reflect_products: float = 13
+    shuffled_rate: float = 43  # multiply-adds per clock in single precision; counted, not fitted
     reduce_column: float = 1.65e-6  # for a step of the reduction to a tridiagonal matrix
     exchange: float = 0.3e-6  # among the blocks of a team
     exchanged_word: float = 1.3e-9

@@ -63,6 +63,22 @@ def test_an_svd_follows_our_sign_rule_on_our_kernels(rng, all_pay):
     assert_close(portably(fn, a), portably(thin_svd, a), 0)
 
 
+@pytest.mark.parametrize("lower", [True, False])
+def test_eigh_reads_one_triangle(rng, lower):
+    a = np.tril(random(rng, (40, 40), C)) + np.triu(np.full((40, 40), np.nan), 1)
+    a, fn = a if lower else a.T, with_options("eigh", lower=lower, symmetrize_input=False)
+    assert_all_ours(tj.accelerate(fn), a)
+    (v, w), (expected_v, expected_w) = on_kernels(tj.accelerate(fn), a), portably(fn, a)
+    assert_close((abs(v), w), (abs(expected_v), expected_w), 1e-11)
+
+
+def test_the_tiny_eigenvalues_of_a_graded_matrix_are_the_librarys(rng):
+    grades = np.logspace(0, -20, 40)
+    a = (np.eye(40) + 0.01 * rng.random((40, 40))) * np.outer(grades, grades)
+    found = on_kernels(tj.accelerate(jnp.linalg.eigvalsh), a)
+    np.testing.assert_allclose(found, jnp.linalg.eigvalsh(a), rtol=1e-12)
+
+
 def with_options(fn, **options):
     return partial(getattr(lax.linalg, fn), **options)
 
@@ -80,7 +96,8 @@ CASES = {
     "slices and all values": (lambda a: (truncated(a), thin_svd(a)[1]), TALL, Verdict.SVD),
     "rows of u": (lambda a: thin_svd(a)[0][:2], TALL, Verdict.SVD),
     "a slice of a view": (lambda a: thin_svd(a)[0].T[:, :2], SQUARE, Verdict.SVD),
-    "eigh": (jnp.linalg.eigh, SQUARE, Verdict.ACCURACY),
+    "a small eigh": (jnp.linalg.eigh, SQUARE, Verdict.ACCURACY),
+    "eigh": (jnp.linalg.eigh, array(40, 40), Verdict.GROUPED),
     "a subset": (
         with_options("svd", full_matrices=False, subset_by_index=(1, 3)),
         SQUARE,

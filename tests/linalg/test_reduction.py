@@ -6,11 +6,16 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from scipy.linalg import block_diag
 
 import tenferro_jax as tj
+from fuzz.architectures import planning_for
 from fuzz.matrices import glued_wilkinson
 from tenferro_jax._plan.linalg import teams
-from tests.support.backends import has_gpu, portably
+from tenferro_jax._plan.linalg.problem import Stack
+from tenferro_jax._plan.linalg.workspace import Padded
+from tenferro_jax._runtime.device import current_target
+from tests.support.backends import eagerly_on_kernels, has_gpu, portably
 from tests.support.methods import by, forcing
 from tests.support.reference import assert_close, random
 from tests.support.spectra import CHECKS, with_values
@@ -82,6 +87,54 @@ def test_teams_take_turns_and_shrink_to_the_card(rng, kind, dtype):
 
 
 @pytest.mark.sanitize
+@kinds
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_a_cluster_reduces_each_matrix_of_a_short_stack(rng, kind, dtype):
+    if not current_target().has_clusters:
+        pytest.skip("this card has no clusters")
+    shape, fn = (35 + 6 * (kind == "svd"), 35), getattr(tj.linalg, kind)
+    stack = np.stack(
+        [with_values(rng, shape, x, dtype, kind == "eigh") for x in ("graded", "tied")]
+    )
+    with mock.patch.object(teams, "team_sizes", lambda *_: 8):
+        with forcing("kernels"):
+            assert "by clusters" in str(tj.explain(lambda a: fn(a), stack))
+        results = by("kernels", fn, stack)
+    for a, *factors in zip(stack, *results, strict=True):
+        CHECKS[kind](a, *factors)
+
+
+@kinds
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_card_with_little_fp64_reduces_in_single_precision(rng, kind, dtype):
+    blocks = [with_values(rng, (n, n), "graded", dtype, kind == "eigh") for n in (SIDE, 33)]
+    blocks.append(np.full((35 if kind == "eigh" else 530, 35), 0.3, dtype))
+    with planning_for(86), mock.patch.object(teams, "team_sizes", lambda *_: np.array([3, 1, 1])):
+        assert (
+            Padded([Stack(kind, 1, SIDE, SIDE, np.dtype(dtype))], current_target()).dtype == dtype
+        )
+        results = by("kernels", getattr(tj.linalg, f"grouped_{kind}"), blocks)
+    for block, factors in zip(blocks, results, strict=True):
+        CHECKS[kind](block, *factors)
+
+
+@pytest.mark.sanitize
+@kinds
+def test_a_block_tensor_gets_only_the_vectors_that_it_keeps(rng, kind):
+    leg = tj.sparse.Leg({0: 70, 1: 40, 2: 20}, symmetry="U1")
+    sizes = zip(leg.sectors.values(), (1, 0.5, 1e-3), strict=True)
+    a = block_diag(*(x * with_values(rng, (n, n), "graded", "float64", True) for n, x in sizes))
+    x = tj.sparse.BlockTensor.from_dense(a, tj.sparse.structure([leg, leg.conj()]))
+    with eagerly_on_kernels():
+        left, _, right, *_ = tj.sparse.split(
+            "ij->ik,kj", x, method=kind, max_rank=25, absorb="left"
+        )
+        found = tj.sparse.tensordot(left, right, 1).todense()
+    u, s, vh = np.linalg.svd(a)
+    assert_close(found, u[:, :25] * s[:25] @ vh[:25], 1e-11)
+
+
+@pytest.mark.sanitize
 def test_a_tall_matrix_beside_others_has_a_qr_first(rng):
     blocks = [random(rng, shape, "complex128") for shape in [(40, 35), (18, 530), (600, 1)]]
     for block, factors in zip(blocks, by("kernels", tj.linalg.grouped_svd, blocks), strict=True):
@@ -90,9 +143,10 @@ def test_a_tall_matrix_beside_others_has_a_qr_first(rng):
 
 @pytest.mark.sanitize
 @kinds
-def test_values_alone_need_no_vectors(rng, kind):
+@pytest.mark.parametrize("side", [7, SIDE])
+def test_values_alone_need_no_vectors(rng, kind, side):
     values = tj.linalg.svdvals if kind == "svd" else tj.linalg.eigvalsh
-    stack = random(rng, (2, SIDE + 3 * (kind == "svd"), SIDE))
+    stack = random(rng, (2, side + 3 * (kind == "svd"), side))
     stack[1, 3, 2] = np.inf
     found = by("kernels", values, stack)
     assert_close(found[0], portably(values, stack[0]), 1e-13)

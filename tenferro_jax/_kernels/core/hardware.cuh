@@ -9,6 +9,8 @@
   extern "C" __global__ __launch_bounds__( \
       threads, (blocks_per_sm - 1) * TF_OCCUPANCY_PERCENT / 100 + 1) void
 
+#define TF_CLUSTER(blocks) __cluster_dims__(blocks)
+
 namespace tenferro {
 
 TF_INLINE char* shared_memory() {
@@ -102,14 +104,24 @@ TF_INLINE void acquire_wait(const unsigned* counter, unsigned count) {
 // Two aligned words that other blocks may be reading or writing. Each is whole, but not the pair.
 TF_INLINE void store_relaxed(unsigned long long* to, unsigned long long first,
                              unsigned long long second) {
-  asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(first), "l"(second));
+  asm volatile("st.relaxed.gpu.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(first), "l"(second));
 }
 
 TF_INLINE void load_relaxed(const unsigned long long* from, unsigned long long& first,
                             unsigned long long& second) {
-  asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
-               : "=l"(first), "=l"(second)
-               : "l"(from));
+  asm volatile("ld.relaxed.gpu.v2.u64 {%0, %1}, [%2];" : "=l"(first), "=l"(second) : "l"(from));
+}
+
+// The same place in the shared memory of another block of the cluster. It needs sm_90.
+template <class T>
+TF_INLINE T* in_block(T* shared, unsigned rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+
+// A barrier for all threads of the cluster.
+TF_INLINE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 // For a loop that polls. A GPU switches threads by itself.

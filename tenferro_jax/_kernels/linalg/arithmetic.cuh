@@ -1,9 +1,24 @@
-// The scalar arithmetic of the decompositions, on double and Complex<double> alike.
+// The scalar arithmetic of the decompositions, on real and complex numbers alike.
 #pragma once
 
 #include "core/scalar.cuh"
 
 namespace tenferro {
+
+template <class T>
+TF_INLINE auto real_part(T x) {
+  if constexpr (kIsComplex<T>) {
+    return x.re;
+  } else {
+    return x;
+  }
+}
+
+template <class T>
+using RealOf = decltype(real_part(T{}));
+
+template <class T>
+constexpr bool kIsSingle = kIsSame<RealOf<T>, float>;
 
 TF_INLINE double not_a_number() { return from_bits<double>(~u64{0}); }
 
@@ -12,28 +27,50 @@ TF_INLINE T conjugate(T x) {
   return conjugate_if<true>(x);
 }
 
-TF_INLINE double negated(double x) { return -x; }
-TF_INLINE Complex<double> negated(Complex<double> x) { return {-x.re, -x.im}; }
+template <class T>
+TF_INLINE T negated(T x) {
+  if constexpr (kIsComplex<T>) {
+    return {-x.re, -x.im};
+  } else {
+    return -x;
+  }
+}
 
 template <class Factor, class T>
 TF_INLINE T times(Factor factor, T x) {
   T product{};
-  multiply_add(product, factor, x);
+  multiply_add(product, with_precision<RealOf<T>>(factor), x);
   return product;
 }
 
 // The fma is explicit, so that two threads that rank one value get the same bits.
-TF_INLINE double squared_magnitude(double x) { return x * x; }
-TF_INLINE double squared_magnitude(Complex<double> x) { return fma(x.re, x.re, x.im * x.im); }
+template <class T>
+TF_INLINE RealOf<T> squared_magnitude(T x) {
+  if constexpr (kIsComplex<T>) {
+    return fma(x.re, x.re, x.im * x.im);
+  } else {
+    return x * x;
+  }
+}
 
-TF_INLINE bool is_real(double) { return true; }
-TF_INLINE bool is_real(Complex<double> x) { return x.im == 0; }
+template <class T>
+TF_INLINE bool is_real(T x) {
+  if constexpr (kIsComplex<T>) {
+    return x.im == 0;
+  } else {
+    return true;
+  }
+}
 
 // The real part must be at least as large as the imaginary one.
-TF_INLINE double reciprocal(double x) { return 1 / x; }
-TF_INLINE Complex<double> reciprocal(Complex<double> x) {
-  const double ratio = x.im / x.re, re = 1 / fma(x.im, ratio, x.re);
-  return {re, -ratio * re};
+template <class T>
+TF_INLINE T reciprocal(T x) {
+  if constexpr (kIsComplex<T>) {
+    const RealOf<T> ratio = x.im / x.re, re = 1 / fma(x.im, ratio, x.re);
+    return {re, -ratio * re};
+  } else {
+    return 1 / x;
+  }
 }
 
 template <class T>
@@ -50,12 +87,23 @@ TF_INLINE Polar<T> polar(T x) {
   if constexpr (kIsComplex<T>) {
     return {sqrt(square), times(rsqrt(square), x)};
   } else {
-    return {sqrt(square), copysign(1.0, x)};
+    return {sqrt(square), copysign(T{1}, x)};
   }
 }
 
-TF_INLINE Complex<double> shuffle(Complex<double> x, u32 lane) {
+template <class Real>
+TF_INLINE Complex<Real> shuffle(Complex<Real> x, u32 lane) {
   return {shuffle(x.re, lane), shuffle(x.im, lane)};
+}
+
+// Over the lanes whose numbers differ in the bits from `First` to below `End`.
+template <u32 First, u32 End, class T>
+TF_INLINE T lanes_sum(T x) {
+#pragma unroll
+  for (u32 distance = First; distance < End; distance *= 2) {
+    accumulate(x, shuffle(x, threadIdx.x % 32 ^ distance));
+  }
+  return x;
 }
 
 // Over the 16 lanes of a half-warp, each of which gets the result. The whole warp must call it.
@@ -78,6 +126,23 @@ TF_INLINE double half_warp_max(double x) {
 }
 
 TF_INLINE double half_warp_min(double x) { return -half_warp_max(-x); }
+
+// Sums each of the values over the warp. Lane j gets the sum of value j % Count.
+template <u32 Count, class T>
+TF_INLINE T transposed_sum(T (&values)[Count]) {
+  const u32 lane = threadIdx.x % 32;
+#pragma unroll
+  for (u32 half = Count / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (u32 j = 0; j < Count / 2; ++j) {
+      if (j >= half) continue;
+      const T low = values[j], high = values[j + half];
+      values[j] = lane & half ? high : low;
+      accumulate(values[j], shuffle(lane & half ? low : high, lane ^ half));
+    }
+  }
+  return lanes_sum<Count, 32>(values[0]);
+}
 
 // The value that lane `lane` of this half-warp has.
 template <class T>

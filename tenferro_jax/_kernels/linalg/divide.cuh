@@ -225,10 +225,10 @@ struct Merge {
       const Columns<double> children = spectrum.vectors(is_left, (span.depth + 1) % 2);
       const Columns<double> result =
           spectrum.vectors(is_left, span.depth % 2).panel(column / kPanel);
-      for_each_row_tile(top, bottom, [&](u32 row) {
-        multiply_rows([&](u32 k) { return &children(row, chunk + k); }, scratch.weights, depth,
-                      chunk > top, [&](u32 j) { return &result(row, j); });
-      });
+      for (u32 row = top + threadIdx.x / 32 * kPanel; row < bottom; row += kPanelWarps * kPanel) {
+        multiply_rows([&](u32 k) { return LeftTile<double>::at(children, row, chunk + k); },
+                      scratch.weights, depth, chunk > top, result, row);
+      }
       __syncthreads();
     }
   }
@@ -268,7 +268,7 @@ TF_INLINE void plant_leaves(const Spectrum& spectrum, u32 top) {
 // each matrix's are done.
 template <class P>
 TF_INLINE void divide_and_conquer(const Matrix* matrices, const Task* panels,
-                                  typename P::Wide* workspace, u32* counters, u32 tasks) {
+                                  typename P::Working* workspace, u32* counters, u32 tasks) {
   constexpr bool kIsSvd = P::kKind == kSvd;
   constexpr u32 kPhases = Merge<kIsSvd>::kPhases, kLevelsInPanel = 4;
   static_assert(sizeof(DivideScratch) <= P::kScratchBytes);
@@ -277,7 +277,7 @@ TF_INLINE void divide_and_conquer(const Matrix* matrices, const Task* panels,
   __syncthreads();
   const u32 round = scratch.ticket / tasks;
   const auto job =
-      Job<typename P::Wide>::numbered(scratch.ticket % tasks, matrices, panels, workspace);
+      Job<typename P::Working>::numbered(scratch.ticket % tasks, matrices, panels, workspace);
   const u32 count = (job.spectrum().order + kPanel - 1) / kPanel, levels = 32 - __clz(count - 1);
   if (round > kPhases * levels + 1) return;
   u32* const done = counters + 1 + job.matrix_number();

@@ -12,14 +12,17 @@ namespace tenferro {
 // The reflector whose adjoint takes a column x to `diagonal` times the first unit vector e.
 template <class T>
 struct Reflector {
-  double shift, diagonal;  // v = x + shift e
+  using Real = RealOf<T>;
+
+  Real shift, diagonal;  // v = x + shift e
   T tau;
 
   // From the column's first entry, and the squared norm of the others.
-  static TF_INLINE Reflector of(T first, double tail) {
-    const double head = convert<double>(first), squared_norm = squared_magnitude(first) + tail;
-    if (squared_norm < 1e-200 || (tail == 0 && is_real(first))) return {0, head, T{}};
-    const double shift = copysign(sqrt(squared_norm), head);
+  static TF_INLINE Reflector of(T first, Real tail) {
+    constexpr Real kNegligible = kIsSingle<T> ? 1e-24 : 1e-200;
+    const Real head = real_part(first), squared_norm = squared_magnitude(first) + tail;
+    if (squared_norm < kNegligible || (tail == 0 && is_real(first))) return {0, head, T{}};
+    const Real shift = copysign(sqrt(squared_norm), head);
     T overlap = convert<T>(squared_norm);  // x^H v
     multiply_add(overlap, shift, conjugate(first));
     return {shift, -shift, reciprocal(overlap)};
@@ -68,60 +71,64 @@ TF_INLINE void reflect(Columns<T> reflectors, u32 index, Columns<T> panel,
   for (u32 k = 0; k < kPanel; ++k) multiply_add(weight, scratch.t[i][k], scratch.products[k][j]);
   scratch.weights[i][j] = negated(weight);
   __syncthreads();
-  for_each_row_tile(first, v.rows, [&](u32 row) {
-    multiply_rows([&](u32 column) { return &v(row, column); }, scratch.weights, kPanel, true,
-                  [&](u32 column) { return &panel(row, column); });
-  });
+  add_product(v, scratch.weights, panel, first);
   __syncthreads();
 }
 
-// y += factor x, on every `Stride`th row. The loads go ahead of the stores, which might alias them.
-template <u32 Stride, class T>
-TF_INLINE void add_multiple(T* y, T factor, const T* x, u32 first, u32 rows) {
-  constexpr u32 kInFlight = 4;
-  for (; first < rows; first += kInFlight * Stride) {
-    T sums[kInFlight];
-#pragma unroll
-    for (u32 i = 0, row = first; i < kInFlight; ++i, row += Stride) {
-      if (row < rows) sums[i] = y[row], multiply_add(sums[i], factor, x[row]);
-    }
-#pragma unroll
-    for (u32 i = 0, row = first; i < kInFlight; ++i, row += Stride) {
-      if (row < rows) y[row] = sums[i];
-    }
-  }
-}
-
-// Unblocked QR of a panel from row `top` on. Every half-warp derives each reflector for itself, so
-// a column costs one barrier. The reflectors go to `scratch`, and their columns stay unshifted.
+// Unblocked QR of a panel from row `top` on, with a thread for a row. One pass applies a reflector
+// and multiplies by the next column, and every warp derives the next reflector for itself, so a
+// column costs one barrier. The reflectors go to `scratch`, and their columns stay unshifted.
 template <class T>
 TF_INLINE void factor_panel(Columns<T> panel, u32 top, HouseholderScratch<T>& scratch) {
-  const u32 column = half_warp(), lane = half_warp_lane(), rows = panel.rows - top;
-  T* own = &panel(top, column);
+  const u32 warp = threadIdx.x / 32, own = half_warp_lane();
+  T factor{};  // Of the last reflector, in the column `own`.
+#pragma unroll 1
   for (u32 k = 0; k < kPanel; ++k) {
-    if ((column | 1) >= k) {  // A warp's two halves go together, for the shuffles.
-      const T* x = &panel(top, k);
-      const u32 first = lane < k ? lane + kPanel : lane;
-      double squares = 0;
-      T product{};
-#pragma unroll 4
-      for (u32 row = first; row < rows; row += kPanel) {
-        squares += row == k ? 0 : squared_magnitude(x[row]);
-        multiply_add(product, conjugate(x[row]), own[row]);
+    T sums[kPanel] = {};
+    if (top + k + 32 * warp < panel.rows) {
+      T factors[kPanel];
+#pragma unroll
+      for (u32 j = 0; j < kPanel; ++j) factors[j] = from_half_warp(factor, j);
+      const T first_factor = from_half_warp(factor, k);
+      for (u32 row = top + k + threadIdx.x; row < panel.rows; row += kPanelThreads) {
+        T entries[kPanel], next = panel(row, k);
+        const T last = panel(row, k - (k > 0));
+#pragma unroll
+        for (u32 j = 0; j < kPanel; ++j) {
+          if (j >= k) entries[j] = panel(row, j);
+        }
+        multiply_add(next, first_factor, last);
+        next = row > top + k ? conjugate(next) : T{};
+#pragma unroll
+        for (u32 j = 0; j < kPanel; ++j) {
+          if (j < k) continue;
+          multiply_add(entries[j], factors[j], last);
+          multiply_add(sums[j], next, entries[j]);
+          panel(row, j) = entries[j];
+        }
       }
-      product = half_warp_sum(product);
-      const T own_first = from_half_warp(own[lane], k);
-      const auto reflector = Reflector<T>::of(x[k], half_warp_sum(squares));
-      if (column == k && lane == 0) scratch.reflectors[k] = reflector;
-      if (column > k) {
-        multiply_add(product, reflector.shift, own_first);
-        const T factor = negated(times(conjugate(reflector.tau), product));
-        add_multiple<kPanel>(own, factor, x, first, rows);
-        if (lane == k) multiply_add(own[k], reflector.shift, factor);
-      }
+      sums[0] = transposed_sum(sums);
     }
+    if (threadIdx.x % 32 < kPanel) scratch.partials[warp][k % 2 * kPanel + own] = sums[0];
     __syncthreads();
+
+    T product{}, entry = panel(top + k, own);
+#pragma unroll
+    for (u32 i = 0; i < kPanelWarps; ++i) {
+      accumulate(product, scratch.partials[i][k % 2 * kPanel + own]);
+    }
+    const T first = from_half_warp(entry, k);
+    const auto reflector = Reflector<T>::of(first, from_half_warp(real_part(product), k));
+    multiply_add(product, conjugate(reflector.shifted(first)), entry);
+    factor = own > k ? negated(times(conjugate(reflector.tau), product)) : T{};
+    // Other warps may still be reading this row.
+    multiply_add(entry, reflector.shifted(first), factor);
+    if (threadIdx.x < kPanel) scratch.products[k][own] = entry;
+    if (threadIdx.x == 0) scratch.reflectors[k] = reflector;
   }
+  __syncthreads();
+  panel(top + half_warp(), own) = scratch.products[half_warp()][own];
+  __syncthreads();
 }
 
 // T is the inverse of the upper triangle of V^H V, with 1 / tau on its diagonal. A half-warp solves
@@ -143,8 +150,8 @@ TF_INLINE void store_t(Columns<T> v, u32 top, Columns<T> home, HouseholderScratc
 // factored. Tickets follow the panels' order, so a block waits only for blocks that have started.
 template <class P>
 TF_INLINE void householder_qr(const Matrix* matrices, const Task* panels,
-                              typename P::Wide* workspace, u32* counters, u32 staged_rows) {
-  using T = typename P::Wide;
+                              typename P::Working* workspace, u32* counters, u32 staged_rows) {
+  using T = typename P::Working;
   auto& scratch = HouseholderScratch<T>::template get<P>();
   if (threadIdx.x == 0) scratch.ticket = atomicAdd(counters, 1u);
   __syncthreads();
@@ -154,7 +161,7 @@ TF_INLINE void householder_qr(const Matrix* matrices, const Task* panels,
   const Columns<T> panel = scratch.stage(home, staged_rows);
   const u32 top = job.index * kPanel, side = min(whole.rows, job.matrix->panels * kPanel);
 
-  for_each_entry(panel.rows, [&](u32 row, u32 j) { panel(row, j) = home(row, j); });
+  if (panel.data != home.data) fill(panel, home);
   __syncthreads();
   for (u32 earlier = 0; earlier < min(top, side) / kPanel; ++earlier) {
     if (threadIdx.x == 0) acquire_wait(factored, earlier + 1);
@@ -165,8 +172,8 @@ TF_INLINE void householder_qr(const Matrix* matrices, const Task* panels,
   if (has_reflectors) factor_panel(panel, top, scratch);
 
   const Columns<T> triangle = job[job.matrix->triangle];
-  for_each_entry(panel.rows, [&](u32 row, u32 j) {
-    T r = panel(row, j), v{};
+  copy_entries(panel.rows, panel, [&](u32 row, u32 j, T r) {
+    T v{};
     if (row >= top + j) {
       const Reflector<T> reflector = scratch.reflectors[j];
       v = row == top + j ? reflector.shifted(r) : r;
@@ -192,8 +199,8 @@ TF_INLINE u32 own_side() {
 // Gives each panel of a reduction's reflectors its T.
 template <class P>
 TF_INLINE void join_reflectors(const Matrix* matrices, const Task* panels,
-                               typename P::Wide* workspace) {
-  using T = typename P::Wide;
+                               typename P::Working* workspace) {
+  using T = typename P::Working;
   auto& scratch = HouseholderScratch<T>::template get<P>();
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
   const Columns<T> v = job[job.matrix->reflectors[own_side<P>()]].panel(job.index);
@@ -202,27 +209,56 @@ TF_INLINE void join_reflectors(const Matrix* matrices, const Task* panels,
   store_t(v, top, v, scratch);
 }
 
+struct ApplySettings {
+  u32 staged_rows;
+  u32 matrices, group_rank;  // If the rank is not 0, only so many of all their values are kept.
+};
+
+// Whether that many values exceed all of the panel's, by more than rounding the results can undo.
+template <class T>
+TF_INLINE bool is_cut_off(Job<T> job, const Matrix* matrices, ApplySettings settings, u32& count) {
+  const auto magnitude = [&](u32 column) {
+    return fabs(job.spectrum().values()[column]) * job.scale();
+  };
+  const u32 rank = min(job.index * kPanel + half_warp_lane(), job.matrix->kept - 1);
+  const double bound = half_warp_max(magnitude(job.spectrum().sorted()[rank])) * 1.001 + 1e-37;
+  if (threadIdx.x == 0) count = 0;
+  __syncthreads();
+  u32 larger = 0;
+  for (u32 i = threadIdx.x / 32; i < settings.matrices; i += kPanelWarps) {
+    job.matrix = matrices + i;
+    for (u32 j = threadIdx.x % 32; j < job.matrix->columns; j += 32) larger += magnitude(j) > bound;
+  }
+  atomicAdd(&count, larger);
+  __syncthreads();
+  return count >= settings.group_rank;
+}
+
 // Makes a panel of Q from the identity, or of a side's vectors from those of the reduced matrix.
 template <class P>
-TF_INLINE void apply_q(const Matrix* matrices, const Task* panels, typename P::Wide* workspace,
-                       u32 staged_rows) {
-  using T = typename P::Wide;
+TF_INLINE void apply_q(const Matrix* matrices, const Task* panels, typename P::Working* workspace,
+                       ApplySettings settings) {
+  using T = typename P::Working;
   auto& scratch = HouseholderScratch<T>::template get<P>();
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
   const Matrix& matrix = *job.matrix;
   const u32 side = own_side<P>(), top = job.index * kPanel;
   if (top >= matrix.kept) return;
   const Columns<T> home = job[matrix.vectors[side]].panel(job.index);
-  const Columns<T> panel = scratch.stage(home, staged_rows);
+  const Columns<T> panel = scratch.stage(home, settings.staged_rows);
 
   if constexpr (P::kKind == kQr) {
     for_each_entry(panel.rows, [&](u32 row, u32 j) { panel(row, j) = convert<T>(row == top + j); });
   } else {
+    if (settings.group_rank && is_cut_off(job, matrices, settings, scratch.ticket)) {
+      return for_each_entry(home.rows, [&](u32 row, u32 j) { home(row, j) = {}; });
+    }
     const Spectrum spectrum = job.spectrum();
     const Columns<double> reduced = spectrum.vectors(side == 0, 0);
-    for_each_entry(panel.rows, [&](u32 row, u32 j) {
-      const bool exists = row < matrix.columns && top + j < matrix.kept;
-      panel(row, j) = convert<T>(exists ? reduced(row, spectrum.sorted()[top + j]) : 0);
+    fill(panel, [&](u32 row, u32 j) {
+      const u32 column = spectrum.sorted()[min(top + j, matrix.kept - 1)];
+      const double x = reduced(min(row, matrix.columns - 1), column);
+      return convert<T>(row < matrix.columns && top + j < matrix.kept ? x : 0);
     });
   }
   __syncthreads();
@@ -235,7 +271,7 @@ TF_INLINE void apply_q(const Matrix* matrices, const Task* panels, typename P::W
       reflect<false>(reflectors, left - 1, panel, scratch);
     }
   }
-  for_each_entry(panel.rows, [&](u32 row, u32 j) { home(row, j) = panel(row, j); });
+  if (panel.data != home.data) fill(home, panel);
 }
 
 }  // namespace tenferro

@@ -10,24 +10,32 @@ namespace tenferro {
 constexpr u32 kExponentBias = 1023, kNotFinite = 2047;
 
 TF_INLINE u32 exponent_of(double x) { return from_bits<u64>(x) >> 52 & kNotFinite; }
-TF_INLINE u32 exponent_of(Complex<double> x) { return max(exponent_of(x.re), exponent_of(x.im)); }
+template <class Real>
+TF_INLINE u32 exponent_of(Complex<Real> x) {
+  return max(exponent_of(x.re), exponent_of(x.im));
+}
 TF_INLINE double with_exponent(u32 exponent) { return from_bits<double>(u64{exponent} << 52); }
 
 // An entry of the job's panel of the matrix that is to be factored, and zero in the padding.
 template <class P, class T>
-TF_INLINE T source_entry(const Job<T>& job, const typename P::Buffers& buffers, u32 row, u32 j) {
+TF_INLINE auto source_entry(const Job<T>& job, const typename P::Buffers& buffers, u32 row, u32 j) {
+  using Double = decltype(with_precision<double>(T{}));  // Which can hold any scale.
   const u64 rows = job.matrix->rows, columns = job.matrix->columns, column = job.index * kPanel + j;
-  if (row >= rows || column >= columns) return {};
   const auto* source = buffers.template at<const typename P::Element>(job.matrix->source) +
                        job.copy * rows * columns;
-  const auto plain = [&] { return convert<T>(source[row * columns + column]); };
-  const auto adjoint = [&] { return conjugate(convert<T>(source[column * rows + row])); };
+  // Without a branch, so that several loads can be in flight.
+  const bool exists = row < rows && column < columns;
+  const auto entry = [&](bool of_adjoint) {
+    const auto x = convert<Double>(
+        source[exists * (of_adjoint ? column * rows + row : row * columns + column)]);
+    return !exists ? Double{} : of_adjoint ? conjugate(x) : x;
+  };
   if constexpr (P::kKind == kEigh) {
-    T mean = times(0.5, plain());
-    multiply_add(mean, 0.5, adjoint());
+    Double mean = times(0.5, entry(false));
+    multiply_add(mean, 0.5, entry(true));
     return mean;
   } else {
-    return job.matrix->is_adjoint ? adjoint() : plain();
+    return entry(job.matrix->is_adjoint);
   }
 }
 
@@ -35,11 +43,11 @@ TF_INLINE T source_entry(const Job<T>& job, const typename P::Buffers& buffers, 
 template <class P>
 TF_INLINE void measure_matrices(const Matrix* matrices, const Task* panels,
                                 const typename P::Buffers& buffers) {
-  const auto job = Job<typename P::Wide>::numbered(blockIdx.x, matrices, panels, nullptr);
+  const auto job = Job<typename P::Working>::numbered(blockIdx.x, matrices, panels, nullptr);
   u32 exponent = 0;
-  for_each_entry(job.matrix->rows, [&](u32 row, u32 j) {
-    exponent = max(exponent, exponent_of(source_entry<P>(job, buffers, row, j)));
-  });
+  copy_entries(
+      job.matrix->rows, [&](u32 row, u32 j) { return source_entry<P>(job, buffers, row, j); },
+      [&](u32, u32, auto x) { exponent = max(exponent, exponent_of(x)); });
   exponent = half_warp_max(exponent);
   u32* exponents = static_cast<u32*>(buffers.buffers[P::kBuffers - 1]);
   if (half_warp_lane() == 0) atomicMax(exponents + job.matrix_number(), exponent);
@@ -65,15 +73,15 @@ struct Scaling {
 template <class P>
 TF_INLINE void load_matrices(const Matrix* matrices, const Task* panels, const u32* exponents,
                              const typename P::Buffers& buffers) {
-  using T = typename P::Wide;
+  using T = typename P::Working;
   T* workspace = static_cast<T*>(buffers.buffers[P::kBuffers - 1]);
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
   const Scaling scaling{exponents[job.matrix_number()]};
   if (job.index == 0 && threadIdx.x == 0) job.scale() = scaling.scale();
 
   const Columns<T> panel = job[job.matrix->loaded].panel(job.index);
-  for_each_entry(panel.rows, [&](u32 row, u32 j) {
-    panel(row, j) = scaling.applied(source_entry<P>(job, buffers, row, j));
+  fill(panel, [&](u32 row, u32 j) {
+    return convert<T>(scaling.applied(source_entry<P>(job, buffers, row, j)));
   });
   if constexpr (P::kKind != kQr) {
     const Columns<T> right = job[job.matrix->reflectors[1]].panel(job.index);

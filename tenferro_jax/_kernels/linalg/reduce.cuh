@@ -5,7 +5,6 @@
 // also leaves its update to the next step, which visits every entry anyway.
 #pragma once
 
-#include "linalg/householder.cuh"
 #include "linalg/team.cuh"
 
 namespace tenferro {
@@ -33,10 +32,7 @@ TF_INLINE void tridiagonalise(const Job<T>& job, const Member<P>& member) {
   for (u32 k = 0, first = 0; k < side; ++k) {
     member.update_and_multiply(first, k, [&](u32 own) {
       const Row<T> row = rows[member.index_of(own)];
-      const T w = negated(conjugate(row.product)), v = negated(conjugate(row.entry));
-      return [=](T& entry, Row<T> other) {
-        multiply_add(entry, other.entry, w), multiply_add(entry, other.product, v);
-      };
+      return Row<T>{negated(conjugate(row.entry)), negated(conjugate(row.product))};
     });
     member.for_each(first, member.count, [&](u32 own) {
       const u32 j = member.index_of(own);
@@ -47,7 +43,8 @@ TF_INLINE void tridiagonalise(const Job<T>& job, const Member<P>& member) {
     // The others no longer wait for it, so it could miss what they send.
     if (first == member.count && !stays_to_the_end) return;
 
-    const auto reflector = Reflector<T>::of(scratch.head, scratch.tail.total());
+    const bool is_busy = warp_has_any(side - k);
+    const auto reflector = is_busy ? member.reflector() : Reflector<T>{};
     const T head = reflector.shifted(scratch.head);
     const auto v = [&](u32 i) { return i == k ? head : member.x[i]; };
     const auto a_v = [&](Row<T> row) {
@@ -57,32 +54,34 @@ TF_INLINE void tridiagonalise(const Job<T>& job, const Member<P>& member) {
     member.gather(k, k);
     T overlap{};
     member.for_each(k, side, [&](u32 i) { multiply_add(overlap, conjugate(v(i)), a_v(rows[i])); });
-    scratch.overlap.add(convert<double>(overlap));
+    scratch.overlap.add(real_part(overlap), side - k);
     if (stays_to_the_end) record<P>(job[job.matrix->reflectors[1]], k, side, reflector, v);
     __syncthreads();
 
-    // Neither tau's square nor the overlap need be in range.
-    const T tau = reflector.tau;
-    const double correction =
-        -convert<double>(times(conjugate(tau), times(scratch.overlap.total(), tau))) / 2;
-    const auto w = [&](u32 i) {
-      T sum = times(tau, a_v(rows[i]));
-      multiply_add(sum, correction, v(i));
-      return sum;
-    };
-    const T w_head = w(k);
-    member.for_each(k, side, [&](u32 i) {
-      const Row<T> factors{w(i), v(i)};
-      T next = rows[i].entry;
-      multiply_add(next, factors.entry, negated(conjugate(w_head)));
-      multiply_add(next, factors.product, negated(conjugate(head)));
-      if (i > k) {
-        rows[i] = factors, member.x[i] = next;
-      } else if (stays_to_the_end) {
-        spectrum.diagonal()[k] = convert<double>(next);
-        if (k > 0) spectrum.beside()[k - 1] = reflector.diagonal;
-      }
-    });
+    if (is_busy) {
+      // Neither tau's square nor the overlap need be in range.
+      const T tau = reflector.tau;
+      const RealOf<T> correction =
+          -real_part(times(conjugate(tau), times(scratch.overlap.total(), tau))) / 2;
+      const auto w = [&](u32 i) {
+        T sum = times(tau, a_v(rows[i]));
+        multiply_add(sum, correction, v(i));
+        return sum;
+      };
+      const T w_head = w(k);
+      member.for_each(k, side, [&](u32 i) {
+        const Row<T> factors{w(i), v(i)};
+        T next = rows[i].entry;
+        multiply_add(next, factors.entry, negated(conjugate(w_head)));
+        multiply_add(next, factors.product, negated(conjugate(head)));
+        if (i > k) {
+          rows[i] = factors, member.x[i] = next;
+        } else if (stays_to_the_end) {
+          spectrum.diagonal()[k] = real_part(next);
+          if (k > 0) spectrum.beside()[k - 1] = reflector.diagonal;
+        }
+      });
+    }
     __syncthreads();
   }
 }
@@ -95,7 +94,7 @@ TF_INLINE void update_and_sum_rows(const Member<P>& member, u32 first, u32 top, 
                                    const T* vector) {
   constexpr u32 kInFlight = kIsComplex<T> ? 2 : 4;
   const u32 lane = threadIdx.x % 32, size = member.size, height = member.height;
-  Packet* const parts = member.page(0) + 4 * height * kWords<T>;
+  const u32 share = (height - top + size - 1) / size;
   for (u32 tile = (top & ~7u) + threadIdx.x / 32 * 8; tile < height; tile += 8 * member.kWarps) {
     const u32 row = tile + lane % 8;
     const bool is_live = row >= top && row < height;
@@ -122,14 +121,15 @@ TF_INLINE void update_and_sum_rows(const Member<P>& member, u32 first, u32 top, 
     const T sum = lanes_sum<8, 32>(sums[0]);
     if (!is_live || lane >= 8) continue;
     if (size == 1) member.rows[row].product = sum;
-    if (size > 1) send(parts, row * size + member.number, sum, top);
+    if (size == 1) continue;
+    Packet* const parts = member.parts_for((row - top) / share, share);
+    send(parts, (row - top) % share * size + member.number, sum, top);
   }
   if (size == 1) return;
 
-  const u32 share = (height - top + size - 1) / size;
   const u32 begin = min(top + member.number * share, height), count = min(share, height - begin);
   T* const received = &member.rows->product;
-  receive<P::kThreads>(received, parts + begin * size * kWords<T>, 0, count * size, top);
+  receive<P::kThreads>(received, member.parts_for(member.number, share), 0, count * size, top);
   __syncthreads();
   for (u32 pair = threadIdx.x / 32 * 2; pair < count; pair += 2 * member.kWarps) {
     const u32 row = pair + lane / 16;
@@ -158,11 +158,8 @@ TF_INLINE void bidiagonalise(const Job<T>& job, const Member<P>& member) {
 
   bool holds_column = member.number == 0;
   for (u32 k = 0, first = holds_column;; ++k) {
-    member.update_and_multiply(first, k, [&](u32 own) {
-      const T v = negated(row[own]);
-      return [=](T& entry, const Row<T>& other) { multiply_add(entry, other.product, v); };
-    });
-    const auto left = Reflector<T>::of(scratch.head, scratch.tail.total());
+    member.update_and_multiply(first, k, [&](u32 own) { return Row<T>{negated(row[own])}; });
+    const auto left = warp_has_any(member.count - first + 1) ? member.reflector() : Reflector<T>{};
     const T head = left.shifted(scratch.head);
     member.for_each(first, member.count, [&](u32 own) {
       T entry = member.column(own)[k], overlap = conjugate(member.product(first, own));
@@ -197,7 +194,8 @@ TF_INLINE void bidiagonalise(const Job<T>& job, const Member<P>& member) {
 
     // Row k's product with its own conjugate is the squared norm of its tail.
     const T next = conjugate(rows[k].entry);
-    const auto right = Reflector<T>::of(next, convert<double>(rows[k].product));
+    const auto right = warp_has_any(height - k) ? Reflector<T>::of(next, real_part(rows[k].product))
+                                                : Reflector<T>{};
     const T v_head = right.shifted(next);
     member.for_each(k + 1, height, [&](u32 i) {
       Row<T> own = rows[i];
@@ -225,26 +223,32 @@ struct TeamSettings {
 
 // A task is a member of a team. The launch keeps all its blocks resident, and tickets follow the
 // teams' order, so the earliest team that lacks a member gets the next block that is free.
-// `mail` starts at zero, and its first packet counts the tickets.
+// A cluster is one team, and needs no ticket. `mail` starts at zero, and its first packet counts
+// the tickets.
 template <class P>
 TF_INLINE void reduce_matrices(const Matrix* matrices, const Task* members,
-                               typename P::Wide* workspace, Packet* mail, TeamSettings settings) {
+                               typename P::Working* workspace, Packet* mail,
+                               TeamSettings settings) {
   u32& ticket = Member<P>::scratch().ticket;
   for (const u32 batch = matrices->batch;;) {
     __syncthreads();
-    if (threadIdx.x == 0) ticket = atomicAdd(reinterpret_cast<u32*>(mail), 1u);
+    if (threadIdx.x == 0) {
+      ticket = P::kIsCluster ? blockIdx.x : atomicAdd(reinterpret_cast<u32*>(mail), 1u);
+    }
     __syncthreads();
     const u32 copy = ticket / settings.tasks, task = ticket % settings.tasks;
     if (copy >= batch) return;
     const auto job =
-        Job<typename P::Wide>::numbered(task * batch + copy, matrices, members, workspace);
+        Job<typename P::Working>::numbered(task * batch + copy, matrices, members, workspace);
     const u32 size = min(job.matrix->team, gridDim.x);  // The card may be smaller than planned.
     if (job.index >= size) continue;
     Packet* const mailbox = mail + 1 + copy * settings.packets + job.matrix->mailbox;
     const Member<P> member(job, size, mailbox, settings.shared_bytes);
+    if constexpr (P::kIsCluster) sync_cluster();
     __syncthreads();
     if constexpr (P::kKind == kEigh) tridiagonalise(job, member);
     if constexpr (P::kKind == kSvd) bidiagonalise(job, member);
+    if constexpr (P::kIsCluster) return sync_cluster();  // Others may still send to this block.
   }
 }
 

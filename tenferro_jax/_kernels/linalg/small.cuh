@@ -14,6 +14,23 @@ namespace tenferro {
 
 constexpr u32 kWarp = 32;
 
+// y += factor x, from row `first` on. The loads go ahead of the stores, which might alias them.
+template <class T>
+TF_INLINE void add_multiple(T* y, T factor, const T* x, u32 first, u32 rows) {
+  constexpr u32 kInFlight = 4;
+  for (; first < rows; first += kInFlight) {
+    T sums[kInFlight];
+#pragma unroll
+    for (u32 i = 0, row = first; i < kInFlight; ++i, ++row) {
+      if (row < rows) sums[i] = y[row], multiply_add(sums[i], factor, x[row]);
+    }
+#pragma unroll
+    for (u32 i = 0, row = first; i < kInFlight; ++i, ++row) {
+      if (row < rows) y[row] = sums[i];
+    }
+  }
+}
+
 // Applies the reflector of column `x`, which starts in row k, or its adjoint, to column `y`.
 template <bool Adjoint, class T>
 TF_INLINE void reflect_column(Reflector<T> reflector, const T* x, T* y, u32 k, u32 rows) {
@@ -21,7 +38,7 @@ TF_INLINE void reflect_column(Reflector<T> reflector, const T* x, T* y, u32 k, u
 #pragma unroll 4
   for (u32 row = k; row < rows; ++row) multiply_add(product, conjugate(x[row]), y[row]);
   const T factor = negated(times(conjugate_if<Adjoint>(reflector.tau), product));
-  add_multiple<1>(y, factor, x, k, rows);
+  add_multiple(y, factor, x, k, rows);
   multiply_add(y[k], reflector.shift, factor);
 }
 
@@ -125,7 +142,7 @@ TF_INLINE u32 rank_in_warp(double key, u32 count) {
   return before;
 }
 
-template <class P, class T = typename P::Wide>
+template <class P, class T = typename P::Working>
 struct SmallMatrix {
   using Element = typename P::Element;
 
@@ -165,9 +182,23 @@ struct SmallMatrix {
     __syncthreads();
   }
 
+  TF_INLINE void start_from_triangle(SmallQr<T> qr) const {
+    for (u32 row = 0; has_vector && row < side; ++row) y(row, lane) = conjugate(qr.r(lane, row));
+  }
+
+  // The lengths of the orthogonal columns.
+  TF_INLINE void find_singular_values(SmallQr<T> qr) {
+    start_from_triangle(qr);
+    __syncthreads();
+    if (!orthogonalise(y, y, 0, kTolerance)) scale = not_a_number();
+    const double square = squared_length();
+    const u32 rank = rank_in_warp(square, side);
+    if (has_vector) result<typename P::Real>(1, side)[rank] = sqrt(square) * scale;
+  }
+
   // Makes `left` the left singular vectors and `y` equal a^H left, the longest columns first.
   TF_INLINE void find_left_vectors(SmallQr<T> qr) {
-    for (u32 row = 0; has_vector && row < side; ++row) y(row, lane) = conjugate(qr.r(lane, row));
+    start_from_triangle(qr);
     if (has_vector) set_unit_vector(left.column(lane), lane, rows);
     __syncthreads();
     if (!orthogonalise(y, left, side, kTolerance)) scale = not_a_number();
@@ -256,7 +287,7 @@ struct SmallMatrix {
     const u32 rank = rank_in_warp(-length, side);
     if (!has_vector) return;
     result<typename P::Real>(0, side)[rank] = (length - shift) * scale;
-    store_with_sign(1, rank, y.column(lane), side, 1 / length);
+    if (P::kHasVectors) store_with_sign(1, rank, y.column(lane), side, 1 / length);
   }
 };
 
@@ -264,13 +295,14 @@ struct SmallMatrix {
 template <class P>
 TF_INLINE void small_matrices(const Matrix* matrices, const Task* tasks,
                               const typename P::Buffers& buffers) {
-  using T = typename P::Wide;
+  using T = typename P::Working;
   static_assert(kWarp * sizeof(Reflector<T>) <= P::kScratchBytes);
   const auto job = Job<T>::numbered(blockIdx.x, matrices, tasks, nullptr);
   SmallMatrix<P> matrix{job, buffers};
   matrix.load();
   const SmallQr<T> qr{matrix.a, matrix.columns, matrix.reflectors};
   qr.factor();
+  if constexpr (P::kKind == kSvd && !P::kHasVectors) return matrix.find_singular_values(qr);
   if constexpr (P::kKind == kQr) matrix.finish_qr(qr);
   if constexpr (P::kKind != kQr) matrix.find_left_vectors(qr);
   if constexpr (P::kKind == kSvd) matrix.finish_svd();

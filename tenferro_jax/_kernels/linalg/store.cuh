@@ -21,7 +21,7 @@ template <class T>
 TF_INLINE u32 pivot_of(const T* column, u32 rows) {
   double largest = 0, first = rows - 1;
   for (u32 row = half_warp_lane(); row < rows; row += kPanel) {
-    largest = fmax(largest, squared_magnitude(column[row]));
+    largest = fmax(largest, double(squared_magnitude(column[row])));
   }
   const double least = kPivotShare * kPivotShare * half_warp_max(largest);
   for (u32 row = half_warp_lane(); row < rows; row += kPanel) {
@@ -37,7 +37,7 @@ TF_INLINE double row_sign(double diagonal) {
 }
 
 // A job's share of the results: those that belong to its panel's columns.
-template <class P, class T = typename P::Wide>
+template <class P, class T = typename P::Working>
 struct Results {
   using Element = typename P::Element;
 
@@ -76,32 +76,30 @@ struct Results {
 
   TF_INLINE void store_left(u32 position, Columns<T> vectors, u32 rows) const {
     Element* out = result<Element>(position, u64{rows} * kept);
-    for_each_entry(rows, [&](u32 row, u32 j) {
+    copy_entries(rows, vectors.panel(job.index), [&](u32 row, u32 j, T x) {
       if (top + j >= kept) return;
-      T x = times(stored[j].left, vectors(row, top + j));
+      x = times(stored[j].left, x);
       if (row == stored[j].pivot) x = convert<T>(convert<double>(x));
       out[u64{row} * kept + top + j] = convert<Element>(x);
     });
   }
 
-  // The rows of vh or r. `entry(row, j)` is that of the panel's column j of their adjoint.
-  template <class Entry>
-  TF_INLINE void store_right(u32 position, u32 length, Entry entry) const {
+  // The rows of vh or r, from the columns of their adjoint.
+  TF_INLINE void store_right(u32 position, Columns<T> adjoint, u32 length) const {
     Element* out = result<Element>(position, u64{length} * kept);
-    for_each_entry(length, [&](u32 row, u32 j) {
+    copy_entries(length, adjoint.panel(job.index), [&](u32 row, u32 j, T x) {
       if (top + j >= kept) return;
-      out[u64{top + j} * length + row] = convert<Element>(conjugate(entry(row, j)));
+      out[u64{top + j} * length + row] = convert<Element>(conjugate(times(stored[j].right, x)));
     });
   }
 
   TF_INLINE void store_qr() const {
     const Matrix& matrix = *job.matrix;
-    const Columns<T> r = job[matrix.triangle].panel(job.index);
-    const double sign = row_sign<P>(convert<double>(r(column, column - top)));
+    const Columns<T> r = job[matrix.triangle];
+    const double sign = row_sign<P>(convert<double>(r(column, column)));
     share({convert<T>(one * sign), convert<T>(scale * sign), ~0u});
     store_left(0, job[matrix.vectors[0]], matrix.rows);
-    store_right(1, matrix.columns,
-                [&](u32 row, u32 j) { return times(stored[j].right, r(row, j)); });
+    store_right(1, r, matrix.columns);
   }
 
   TF_INLINE void store_svd() const {
@@ -111,8 +109,7 @@ struct Results {
     const u32 u_rows = swaps ? matrix.columns : matrix.rows;
     share_phase(u, u_rows);
     store_left(0, u, u_rows);
-    store_right(2, swaps ? matrix.rows : matrix.columns,
-                [&](u32 row, u32 j) { return times(stored[j].right, v(row, top + j)); });
+    store_right(2, v, swaps ? matrix.rows : matrix.columns);
   }
 
   TF_INLINE void store_eigh() const {
@@ -124,8 +121,8 @@ struct Results {
 
 template <class P>
 TF_INLINE void store_factors(const Matrix* matrices, const Task* panels,
-                             typename P::Wide* workspace, const typename P::Buffers& buffers) {
-  using T = typename P::Wide;
+                             typename P::Working* workspace, const typename P::Buffers& buffers) {
+  using T = typename P::Working;
   static_assert(kPanel * sizeof(StoredColumn<T>) <= P::kScratchBytes);
   const auto job = Job<T>::numbered(blockIdx.x, matrices, panels, workspace);
   const Results<P> results{job, buffers};

@@ -1,13 +1,14 @@
 // The blocks that reduce one matrix together. Member b of P holds the columns b, b + P, ... in
-// shared memory, and every member has a copy of the few vectors that a step needs.
+// shared memory, and every member has a copy of the few vectors that a step needs. A cluster's
+// members each have a mailbox in shared memory, and any other team has one in global memory.
 #pragma once
 
-#include "linalg/workspace.cuh"
+#include "linalg/householder.cuh"
 
 namespace tenferro {
 
-// A double on its way to other blocks. Each word carries half of it and the number of the step, so
-// a reader knows when it has arrived, and neither side needs a fence.
+// A real number on its way to other blocks. Each word carries half of its bits and the number of
+// the step, so a reader knows when it has arrived, and neither side needs a fence.
 struct alignas(16) Packet {
   u64 low, high;
 
@@ -16,14 +17,15 @@ struct alignas(16) Packet {
 };
 
 template <class T>
-constexpr u32 kWords = sizeof(T) / sizeof(double);
+constexpr u32 kWords = 1 + kIsComplex<T>;
 
 TF_INLINE void send(Packet* to, u32 position, double x, u32 step) {
   const u64 bits = from_bits<u64>(x), mark = u64{step + 1} << 32;
   store_relaxed(&to[position].low, mark | u32(bits), mark | bits >> 32);
 }
 
-TF_INLINE void send(Packet* to, u32 position, Complex<double> x, u32 step) {
+template <class Real>
+TF_INLINE void send(Packet* to, u32 position, Complex<Real> x, u32 step) {
   send(to, 2 * position, x.re, step), send(to, 2 * position + 1, x.im, step);
 }
 
@@ -51,7 +53,7 @@ TF_INLINE void receive(T* to, const Packet* from, u32 first, u32 end, u32 step) 
 #pragma unroll
     for (u32 i = 0; i < kInFlight; ++i) {
       if (at + i * Threads < end) {
-        reinterpret_cast<double*>(to)[at + i * Threads] = packets[i].value();
+        reinterpret_cast<RealOf<T>*>(to)[at + i * Threads] = packets[i].value();
       }
     }
   }
@@ -60,46 +62,39 @@ TF_INLINE void receive(T* to, const Packet* from, u32 first, u32 end, u32 step) 
 // What the members tell each other of a row: its product with a vector, and its entry in the next
 // column. Each then turns them into the factors of the next update.
 template <class T>
-struct alignas(16) Row {
+struct alignas(sizeof(T) > 4 ? 16 : 8) Row {
   T product, entry;
 };
 
-// Over the lanes whose numbers differ in the bits from `First` to below `End`.
-template <u32 First, u32 End, class T>
-TF_INLINE T lanes_sum(T x) {
-#pragma unroll
-  for (u32 distance = First; distance < End; distance *= 2) {
-    accumulate(x, shuffle(x, threadIdx.x % 32 ^ distance));
-  }
-  return x;
-}
+// Of so many items, one for each thread. The other warps leave the schedulers to those.
+TF_INLINE bool warp_has_any(u32 count) { return threadIdx.x / 32 * 32 < count; }
 
 // A sum over the block, which every thread may read after a barrier.
-template <u32 Threads>
+template <u32 Threads, class Real>
 struct BlockSum {
-  double of_warps[Threads / 32];
+  Real of_warps[Threads / 32];
 
-  TF_INLINE void add(double x) {
-    x = lanes_sum<1, 32>(x);
+  // Only the first `count` threads have a term.
+  TF_INLINE void add(Real x, u32 count) {
+    if (warp_has_any(count)) x = lanes_sum<1, 32>(x);
     if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = x;
   }
 
-  TF_INLINE double total() const {
-    double sums[4] = {};
+  TF_INLINE Real total() const {
+    Real sums[4] = {};
 #pragma unroll
     for (u32 i = 0; i < Threads / 32; ++i) sums[i % 4] += of_warps[i];
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 };
 
-// One block's share of a matrix. A warp visits it in tiles of 8 rows and 4 columns.
-// Its shared memory is mirrored in _plan/linalg/teams.py.
-template <class P, class T = typename P::Wide>
+// One block's share of a matrix. Its shared memory is mirrored in _plan/linalg/teams.py.
+template <class P, class T = typename P::Working>
 struct Member {
   static constexpr u32 kThreads = P::kThreads, kWarps = kThreads / 32;
 
   struct alignas(16) Scratch {
-    BlockSum<kThreads> tail, overlap;
+    BlockSum<kThreads, RealOf<T>> tail, overlap;
     T head;
     u32 ticket;
   };
@@ -119,6 +114,14 @@ struct Member {
     return *reinterpret_cast<Scratch*>(shared_memory());
   }
 
+  static TF_INLINE Packet* own_mailbox() {
+    return reinterpret_cast<Packet*>(shared_memory() + P::kScratchBytes);
+  }
+
+  TF_INLINE u32 own_packets() const {
+    return P::kIsCluster * (4 * height + (P::kKind == kSvd) * (height + size)) * kWords<T>;
+  }
+
   TF_INLINE Member(const Job<T>& job, u32 size, Packet* mailbox, u32 shared_bytes)
       : home(job[job.matrix->reflectors[0]]),
         height(job.matrix->is_tall ? job.matrix->columns : job.matrix->rows),
@@ -126,9 +129,9 @@ struct Member {
         number(job.index),
         size(size),
         count((width - number + size - 1) / size),
-        pitch((height + 7) / 16 * 16 + 8),  // A tile then meets no bank twice.
-        mailbox(mailbox),
-        rows(reinterpret_cast<Row<T>*>(shared_memory() + P::kScratchBytes)),
+        pitch((height + 7) / 16 * 16 + 8),  // 8 rows of 4 columns then meet no bank twice.
+        mailbox(P::kIsCluster ? own_mailbox() : mailbox),
+        rows(reinterpret_cast<Row<T>*>(own_mailbox() + own_packets())),
         x(reinterpret_cast<T*>(rows + height)),
         partials(x + height),
         for_columns(partials + count + 4 * kWarps),
@@ -140,6 +143,7 @@ struct Member {
 #pragma unroll 4
       for (u32 i = threadIdx.x % 32; i < height; i += 32) column(own)[i] = from[i];
     }
+    for_each(0, own_packets(), [&](u32 i) { own_mailbox()[i] = {}; });
     for_each(0, height, [&](u32 i) { rows[i] = {}, x[i] = {}; });
     for_each(0, 2 * count, [&](u32 i) { for_columns[i] = {}; });
   }
@@ -160,11 +164,21 @@ struct Member {
   TF_INLINE Packet* page(u32 step) const { return mailbox + step % 2 * 2 * height * kWords<T>; }
 
   TF_INLINE void share(u32 row, T Row<T>::* field, T value, u32 step) const {
-    if (size == 1) {
+    const u32 position = 2 * row + (field == &Row<T>::entry);
+    if constexpr (P::kIsCluster) {
+      for (u32 to = 0; to < size; ++to) send(in_block(page(step), to), position, value, step);
+    } else if (size == 1) {
       rows[row].*field = value;
     } else {
-      send(page(step), 2 * row + (field == &Row<T>::entry), value, step);
+      send(page(step), position, value, step);
     }
+  }
+
+  // After the pages: where a member collects everybody's parts of `rows_each` sums.
+  TF_INLINE Packet* parts_for(u32 member, u32 rows_each) const {
+    Packet* const parts = mailbox + 4 * height * kWords<T>;
+    if constexpr (P::kIsCluster) return in_block(parts, member);
+    return parts + member * rows_each * size * kWords<T>;
   }
 
   // Waits until the rows from `first` on have been shared.
@@ -179,52 +193,55 @@ struct Member {
     return groups > kWarps / 2 ? 0 : __clz(max(groups, 1u) - 1) - __clz(kWarps - 1);
   }
 
-  // Updates the columns from `first` on by `update_of(own)(entry, row)`, from the row `top` on, and
-  // multiplies them by x. It also measures x, and ends with a barrier.
-  template <class UpdateOf>
-  TF_INLINE void update_and_multiply(u32 first, u32 top, UpdateOf update_of) const {
-    constexpr u32 kInFlight = kIsComplex<T> ? 2 : 4;
-    double tail = 0;
+  // Updates the columns from `first` on, from the row `top` on: an entry gains its row's two fields
+  // times those of `factors_of(own)`, or in an SVD only the first. It then multiplies the columns
+  // by x, measures x, and ends with a barrier.
+  template <class FactorsOf>
+  TF_INLINE void update_and_multiply(u32 first, u32 top, FactorsOf factors_of) const {
+    RealOf<T> tail = 0;
     for_each(top + 1, height, [&](u32 i) { tail += squared_magnitude(x[i]); });
-    scratch().tail.add(tail);
+    scratch().tail.add(tail, height - top - 1);
     if (threadIdx.x == 0) scratch().head = x[top];
 
-    const u32 bits = split_bits(first), stride = 8 << bits, lane = threadIdx.x % 32;
+    // A lane takes a row of four columns, so that it reads the vectors once for all of them.
+    const u32 bits = split_bits(first), lane = threadIdx.x % 32;
     for (u32 item = threadIdx.x / 32; first + 4 * (item >> bits) < count; item += kWarps) {
-      const u32 own = first + 4 * (item >> bits) + lane / 8, part = item & (1 << bits) - 1;
-      T sums[2] = {};
-      if (own < count) {
-        T* const entries = column(own);
-        const auto update = update_of(own);
-        u32 row = (top & ~7u) + 8 * part + lane % 8;
-        for (row += row < top ? stride : 0; row < height; row += kInFlight * stride) {
-          T updated[kInFlight];
+      const u32 own = first + 4 * (item >> bits), part = item & (1 << bits) - 1;
+      T sums[4] = {}, *entries[4];
+      Row<T> factors[4];
+      if (top + 32 * part < height) {
 #pragma unroll
-          for (u32 i = 0; i < kInFlight; ++i) {
-            const u32 at = row + i * stride;
-            if (at < height) updated[i] = entries[at];
-          }
+        for (u32 j = 0; j < 4; ++j) {
+          const u32 existing = min(own + j, count - 1);
+          entries[j] = column(existing), factors[j] = factors_of(existing);
+        }
+        for (u32 row = top + 32 * part + lane; row < height; row += 32 << bits) {
+          const Row<T> other = rows[row];
+          const T multiplier = x[row];
+          T updated[4];
 #pragma unroll
-          for (u32 i = 0; i < kInFlight; ++i) {
-            const u32 at = row + i * stride;
-            if (at >= height) continue;
-            update(updated[i], rows[at]);
-            multiply_add(sums[i % 2], conjugate(updated[i]), x[at]);
-          }
+          for (u32 j = 0; j < 4; ++j) updated[j] = entries[j][row];
 #pragma unroll
-          for (u32 i = 0; i < kInFlight; ++i) {
-            if (row + i * stride < height) entries[row + i * stride] = updated[i];
+          for (u32 j = 0; j < 4; ++j) {
+            if (P::kKind == kEigh) multiply_add(updated[j], other.entry, factors[j].entry);
+            multiply_add(updated[j], other.product, factors[j].product);
+            multiply_add(sums[j], conjugate(updated[j]), multiplier);
+            if (own + j < count) entries[j][row] = updated[j];
           }
         }
+        sums[0] = transposed_sum(sums);
       }
-      accumulate(sums[0], sums[1]);
-      const T sum = lanes_sum<1, 8>(sums[0]);
-      if (lane % 8 == 0 && own < count) partials[(own - first << bits) + part] = sum;
+      if (lane < min(4u, count - own)) partials[(own + lane - first << bits) + part] = sums[0];
     }
     __syncthreads();
   }
 
-  // What that found for a column.
+  // The reflector of x, as that measured it.
+  TF_INLINE Reflector<T> reflector() const {
+    return Reflector<T>::of(scratch().head, scratch().tail.total());
+  }
+
+  // What it found for a column.
   TF_INLINE T product(u32 first, u32 own) const {
     const u32 bits = split_bits(first);
     T sum{};

@@ -1,7 +1,7 @@
 // Where a group's matrices lie while they are decomposed. Mirrors _plan/linalg/workspace.py.
 //
-// They are in double precision, column-major, scaled so that the largest entry is near 1, and
-// padded with zeros to whole panels of 16 columns and tiles of 16 rows. A block of 256 threads
+// They are column-major, scaled so that the largest entry is near 1, and padded with zeros to whole
+// panels of 16 columns and tiles of 16 rows. A block of 256 threads
 // works on a panel: a half-warp for each column, or a thread for each entry of a 16x16 matrix.
 #pragma once
 
@@ -54,8 +54,8 @@ TF_INLINE T& tau_of(Columns<T> reflectors, u32 j) {
   return reflectors(reflectors.rows + j % kPanel, j);
 }
 
-// A tridiagonal or bidiagonal matrix, and all that divide.cuh needs to solve it. Each list has an
-// entry for each column, and what describes a node lies at its first.
+// A tridiagonal or bidiagonal matrix, and all that divide.cuh needs to solve it, always in double
+// precision. Each list has an entry for each column, and what describes a node lies at its first.
 struct Spectrum {
   static constexpr u32 kLists = 19;
 
@@ -137,6 +137,34 @@ TF_INLINE void for_each_entry(u32 rows, Visit visit) {
   for (u32 row = threadIdx.x % 8 + threadIdx.x / 128 * 8; row < rows; row += kPanel) {
     visit(row, column);
   }
+}
+
+// Likewise `store(row, column, load(row, column))`. Several loads go ahead of the stores, which
+// might alias them.
+template <class Load, class Store>
+TF_INLINE void copy_entries(u32 rows, Load load, Store store) {
+  const auto value = [&](u32 row, u32 j) { return load(row, j); };  // Not a reference.
+  using T = decltype(value(0, 0));
+  constexpr u32 kInFlight = sizeof(T) > 8 ? 4 : 8;
+  const u32 column = threadIdx.x / 8 % kPanel;
+#pragma unroll 1
+  for (u32 row = threadIdx.x % 8 + threadIdx.x / 128 * 8; row < rows; row += kInFlight * kPanel) {
+    T entries[kInFlight];
+#pragma unroll
+    for (u32 i = 0; i < kInFlight; ++i) {
+      entries[i] = value(row + (row + i * kPanel < rows) * i * kPanel, column);
+    }
+#pragma unroll
+    for (u32 i = 0; i < kInFlight; ++i) {
+      if (row + i * kPanel < rows) store(row + i * kPanel, column, entries[i]);
+    }
+  }
+}
+
+// The same into a panel.
+template <class T, class Load>
+TF_INLINE void fill(Columns<T> panel, Load load) {
+  copy_entries(panel.rows, load, [&](u32 row, u32 j, T x) { panel(row, j) = x; });
 }
 
 // Where `own` goes when `count` keys are sorted stably, the largest first. For a half-warp.

@@ -32,7 +32,7 @@ def jax_factors(kind: Kind, a: jax.Array, stands_in: StandIn = "") -> Sequence[j
     return u, lax.linalg.svd(a, compute_uv=False) if stands_in == "values" else s, vh
 
 
-def _with_our_signs(kind: Kind, factors: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def with_our_signs(kind: Kind, factors: Sequence[jax.Array]) -> Sequence[jax.Array]:
     if kind == "qr":
         return with_positive_diagonal(*factors)
     if kind == "eigh":
@@ -69,7 +69,7 @@ def has_determined_small_values(a: jax.Array, s: jax.Array) -> jax.Array:
     rows, columns = sizes.max(-1), sizes.max(-2)
     is_graded = jnp.minimum(rows.min(-1), columns.min(-1)) < _SMALL_ENTRY * rows.max(-1)
     is_sparse = jnp.mean(sizes == 0, (-2, -1)) >= _SPARSE_SHARE
-    return jnp.any((is_graded | is_sparse) & (s[..., -1] < _SMALL_ENTRY * s[..., 0]))
+    return jnp.any((is_graded | is_sparse) & (s.min(-1) < _SMALL_ENTRY * s.max(-1)))
 
 
 def library_values(a: jax.Array) -> jax.Array:
@@ -79,7 +79,7 @@ def library_values(a: jax.Array) -> jax.Array:
 
 def library_factors(kind: Kind, a: jax.Array, jitter: bool = False) -> list[jax.Array]:
     def factors(a: jax.Array) -> Sequence[jax.Array]:
-        return _with_our_signs(kind, jax_factors(kind, jittered(a) if jitter else a))
+        return with_our_signs(kind, jax_factors(kind, jittered(a) if jitter else a))
 
     if kind == "eigh":
         return in_safe_range(factors, hermitian_part(a), scaled=[0])

@@ -21,6 +21,7 @@ from tenferro_jax._ops.linalg.library import (
     has_determined_small_values,
     jax_factors,
     library_factors,
+    with_our_signs,
 )
 from tenferro_jax._ops.linalg.subspace import subspace_iteration
 from tenferro_jax._ops.linalg.tree import tree_of_qrs
@@ -88,12 +89,12 @@ def _small_values(method: SmallValues, a: jax.Array, *ours: jax.Array) -> Sequen
     a = a.reshape(stack.shape)
 
     def by_the_library() -> list[jax.Array]:
-        u, s, vh = jax_factors("svd", a, stack.stands_in)
-        u, vh = with_signs_fixed(u, vh)
-        results = leading_of("svd", (u, s, vh), method.keep)
+        results = with_our_signs(stack.kind, jax_factors(stack.kind, a, stack.stands_in))
+        results = leading_of("svd", results, method.keep) if stack.kind == "svd" else results
         return [x.reshape(-1) for x in results[: len(ours)]]
 
-    is_needed = has_determined_small_values(a, ours[1].reshape(stack.batch, -1))
+    values = ours[stack.kind == "svd"].reshape(stack.batch, -1)
+    is_needed = has_determined_small_values(a, jnp.abs(values))
     return lax.cond(is_needed, by_the_library, lambda: list(ours))
 
 

@@ -61,7 +61,7 @@ def _divide(stacks: tuple[Stack, ...], target: Target) -> tuple[list[int], list[
 @planned.latest(256)
 def plan_decompositions(stacks: tuple[Stack, ...], target: Target) -> Plan:
     """The results are the first stack's factors, then the second's, and so on."""
-    if stacks[0].stands_in and stacks[0].kind == "svd":
+    if stacks[0].stands_in and stacks[0].kind != "qr":
         (stack,) = stacks
         return _checked(plan_decompositions((stack._replace(stands_in=""),), target), stack)
     count = FACTOR_COUNTS[stacks[0].kind]
@@ -140,11 +140,12 @@ def plan_values(stack: Stack, target: Target) -> Plan:
 
 def _with_few_vectors(stack: Stack, count: int, target: Target) -> tuple[Stack, Plan]:
     """The stack says how many it has: all, unless the method can leave some out."""
-    if not prod(stack.shape) or WARPS.fits(stack, target) or _divide((stack,), target)[0]:
+    method = WARPS if WARPS.fits(stack, target) else BLOCKS
+    if not prod(stack.shape) or (method is WARPS and count) or _divide((stack,), target)[0]:
         return stack, plan_decompositions((stack,), target)
     stack = stack._replace(vectors=count)
     factors = [x._replace(size=max(x.size, 1)) for x in stack.buffers(stack.factor_types())]
-    plan = BLOCKS.plan([stack], ["operand0"], factors, target)
+    plan = method.plan([stack], ["operand0"], factors, target)
     return stack, replace(plan, results=tuple(factor.name for factor in factors))
 
 

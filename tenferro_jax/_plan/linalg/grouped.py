@@ -12,7 +12,13 @@ from enum import Enum
 import numpy as np
 
 from tenferro_jax._plan.linalg.problem import Kind, Stack
-from tenferro_jax._plan.linalg.teams import Teams, most_height, plan_teams
+from tenferro_jax._plan.linalg.teams import (
+    PACKET_BYTES,
+    Teams,
+    most_height,
+    plan_cluster,
+    plan_teams,
+)
 from tenferro_jax._plan.linalg.workspace import PANEL, Padded, member_table, task_table
 from tenferro_jax._plan.shapes import ceil_div
 from tenferro_jax._plan.steps import Buffer, Plan, Step
@@ -46,7 +52,6 @@ class Stage(Enum):
 # Each takes about a product of the matrix with a square one, for each side's vectors.
 _ARITHMETIC = Stage.FACTOR, Stage.REDUCE, Stage.DIVIDE, Stage.APPLY_Q
 _PHASES = 4  # of a level of divide and conquer
-_PACKET_WORDS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +59,7 @@ class GroupKernel:
     stage: Stage
     kind: Kind
     dtype: np.dtype  # of the operands
+    working_dtype: np.dtype
     matrices: int
     tasks: int  # with the batch
     bytes: int
@@ -65,14 +71,16 @@ class GroupKernel:
     packets: int  # of all the teams' mailboxes, without the batch
     batch: int
     rounds: int  # of divide and conquer
+    group_rank: int
 
     @property
     def strategy(self) -> str:
-        return f"grouped {self.stage.label} ({self.matrices:,} matrices)"
+        by = " by clusters" * bool(self.stage is Stage.REDUCE and self.teams and self.teams.cluster)
+        return f"grouped {self.stage.label}{by} ({self.matrices:,} matrices)"
 
 
 def householder_scratch_bytes(itemsize: int) -> int:
-    return (11 * PANEL + 10) * PANEL * itemsize
+    return ((11 * PANEL + 6) * itemsize + 32) * PANEL
 
 
 def staged_bytes(rows: int, itemsize: int) -> int:
@@ -92,11 +100,12 @@ def divide_rounds(order: int) -> int:
 
 
 def fits_group(stack: Stack, target: Target) -> bool:
-    wide = stack._replace(dtype=stack.wide_dtype)
-    size, itemsize = Padded([stack], target).size.item(), wide.dtype.itemsize
+    matrix = Padded([stack], target)
+    size, itemsize = matrix.size.item(), matrix.itemsize
+    most = max(_FREE_WORKSPACE_BYTES, _MOST_GROWTH * stack._replace(dtype=matrix.dtype).bytes)
     return (
         size <= _MOST_ELEMENTS
-        and stack.batch * size * itemsize <= max(_FREE_WORKSPACE_BYTES, _MOST_GROWTH * wide.bytes)
+        and stack.batch * size * itemsize <= most
         and (stack.kind == "qr" or stack.shorter <= most_height(itemsize, target))
     )
 
@@ -108,15 +117,16 @@ def plan_group(
 
     Each has an operand and factors of its own, or all lie end to end in the same ones.
     """
-    kind, batch, _, _, dtype, stands_in, vectors = stacks[0]
-    group, wide = Padded(stacks, target), stacks[0].wide_dtype
+    kind, batch, _, _, dtype, stands_in, vectors, group_rank = stacks[0]
+    group = Padded(stacks, target)
     sources, results = padded_list(operands, 1), padded_list([], len(factors))
     tables = {"panels": task_table(group.panels)}
-    teams, packets = None, 0
+    teams, packets, is_packed = None, 0, len(operands) < len(stacks)
     if kind == "qr":
         middle = {Stage.FACTOR: "panels", Stage.APPLY_Q: "panels"}
     else:
-        teams = plan_teams(group.height, group.shorter, batch, wide.itemsize, target)
+        teams = plan_cluster(group, batch, target) if len(stacks) == 1 else None
+        teams = teams or plan_teams(group.height, group.shorter, batch, group.itemsize, target)
         packets, middle = int(group.packets(teams.sizes).sum()), {}
         if group.is_tall.any():
             tables["tall"], middle[Stage.FACTOR] = task_table(group.panels * group.is_tall), "tall"
@@ -125,18 +135,19 @@ def plan_group(
         middle |= {Stage.REDUCE: "members", Stage.DIVIDE: "leaves"}
         if vectors != 0:
             middle |= {Stage.JOIN: "panels", Stage.APPLY_Q: "panels"}
-    is_packed = len(operands) < len(stacks)
     tables["matrices"] = group.matrix_table(batch, len(results), is_packed, teams and teams.sizes)
     constants = {name: table_constant(f"{name} of {operands[0]}", x) for name, x in tables.items()}
 
     count = batch * len(stacks)
-    workspace = Buffer("workspace", batch * int(group.size.sum()), wide)
+    workspace = Buffer("workspace", batch * int(group.size.sum()), group.dtype)
     exponents = Buffer("exponents", count, np.dtype("uint32"), zeroed=True)
     counters = Buffer("counters", 1 + count, np.dtype("uint32"), zeroed=True)
-    mail = Buffer("mail", (1 + batch * packets) * _PACKET_WORDS, np.dtype("uint64"), zeroed=True)
+    mail = Buffer(
+        "mail", (1 + batch * packets) * PACKET_BYTES // 8, np.dtype("uint64"), zeroed=True
+    )
     scratch = {Stage.FACTOR: [counters], Stage.REDUCE: [mail], Stage.DIVIDE: [counters]}
     heights = group.padded_sides[: 1 + (kind == "svd")]
-    staged = int(heights[heights <= most_staged_rows(wide.itemsize, target)].max(initial=0))
+    staged = int(heights[heights <= most_staged_rows(group.itemsize, target)].max(initial=0))
     moved, product = 2 * batch * group.elements * dtype.itemsize, batch * group.product_flops(dtype)
     rounds, steps = divide_rounds(int(group.order.max())), []
 
@@ -147,6 +158,7 @@ def plan_group(
             stage,
             kind,
             dtype,
+            group.dtype,
             matrices=count,
             tasks=batch * len(tables[tasks]),
             bytes=moved,
@@ -158,6 +170,7 @@ def plan_group(
             packets=packets,
             batch=batch,
             rounds=rounds,
+            group_rank=group_rank,
         )
         reads = constants["matrices"].name, constants[tasks].name, *reads
         steps.append(Step(kernel, reads, writes, None if buffers else workspace.name))

@@ -100,13 +100,13 @@ class LayeredGram(LibraryMethod):
 
 @dataclass(frozen=True)
 class TreeOfQrs(LibraryMethod):
-    """A QR or an SVD, from the QRs of leaves that each have `leaf_rows` of the longer side."""
+    """A QR or an SVD, from the QRs of `count` equal leaves. Zeros fill up the last."""
 
-    leaf_rows: int
+    count: int
 
     @property
-    def count(self) -> int:
-        return self.stack.longer // self.leaf_rows
+    def leaf_rows(self) -> int:
+        return ceil_div(self.stack.longer, self.count)
 
     @property
     def leaves(self) -> Stack:
@@ -115,8 +115,7 @@ class TreeOfQrs(LibraryMethod):
 
     @property
     def root(self) -> Stack:
-        rows = self.count * self.stack.shorter + self.stack.longer % self.leaf_rows
-        return self.stack._replace(rows=rows, columns=self.stack.shorter)
+        return self.stack._replace(rows=self.count * self.stack.shorter, columns=self.stack.shorter)
 
     @property
     def strategy(self) -> str:
@@ -165,7 +164,7 @@ class KeepLeading(LibraryMethod):
 
 @dataclass(frozen=True)
 class SmallValues(LibraryMethod):
-    """Replaces an SVD by cuSOLVER's, where that may get its small values to more digits."""
+    """Replaces an SVD or eigh by cuSOLVER's, where that may get its small values to more digits."""
 
     keep: int
 

@@ -16,6 +16,7 @@ from tenferro_jax._plan.linalg.problem import Stack
 from tenferro_jax._plan.linalg.small import WARP, plan_small
 from tenferro_jax._plan.linalg.times import NEVER, Time, grouped_time, small_time
 from tenferro_jax._plan.linalg.workspace import PANEL
+from tenferro_jax._plan.shapes import ceil_div
 from tenferro_jax._plan.steps import Buffer, Plan, Step, StepKernel
 from tenferro_jax._plan.target import Target
 
@@ -52,14 +53,16 @@ def _library(step: type[CuSolver | LayeredGram], *kinds: str) -> Method:
 
 def _tree(stack: Stack, target: Target) -> TreeOfQrs:
     most = most_staged_rows(stack.wide_dtype.itemsize, target) // PANEL * PANEL
-    return TreeOfQrs(stack, min(most, max(_LEAF_RATIO * stack.shorter, _LEAST_LEAF_ROWS)))
+    rows = min(most, max(_LEAF_RATIO * stack.shorter, _LEAST_LEAF_ROWS))
+    return TreeOfQrs(stack, ceil_div(stack.longer, rows))
 
 
 def _fits_tree(stack: Stack, target: Target) -> bool:
     """A tree does not give LAPACK's signs, and the QR of a wide matrix has no use for one."""
     if stack.kind == "qr" and (stack.stands_in or stack.rows < stack.columns):
         return False
-    return 4 * stack.shorter <= 2 * _tree(stack, target).leaf_rows <= stack.longer
+    tree = _tree(stack, target)
+    return tree.count > 1 and tree.leaf_rows >= 2 * stack.shorter
 
 
 def _tree_seconds(stack: Stack, target: Target) -> float:

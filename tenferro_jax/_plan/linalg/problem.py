@@ -31,10 +31,12 @@ class Stack(NamedTuple):
     rows: int
     columns: int
     dtype: np.dtype
-    # It replaces a call of JAX's. So a QR has LAPACK's signs, and an SVD the library's accuracy.
+    # It replaces a call of JAX's. So a QR has LAPACK's signs, and the others the library's accuracy.
     stands_in: StandIn = ""
     # If not None, only so many values get vectors, and then eigenvalues descend in magnitude.
     vectors: int | None = None
+    # If not 0, only so many of the largest values of its whole group need their vectors.
+    group_rank: int = 0
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -24,6 +24,7 @@ class SmallKernel:
     bytes: int
     flops: int
     keeps_signs: bool  # of a QR's diagonal, which are LAPACK's
+    has_vectors: bool
 
     @property
     def strategy(self) -> str:
@@ -47,7 +48,7 @@ def plan_small(
 
     Each has an operand and factors of its own, or all lie end to end in the same ones.
     """
-    kind, batch, _, _, dtype, stands_in, _ = stacks[0]
+    kind, batch, _, _, dtype, stands_in, vectors, _ = stacks[0]
     group, sources = Padded(stacks, target), padded_list(operands, len(factors))
     tables = {
         "matrices": group.matrix_table(batch, len(sources), len(operands) < len(stacks)),
@@ -63,6 +64,7 @@ def plan_small(
         bytes=batch * group.elements * dtype.itemsize + sum(factor.bytes for factor in factors),
         flops=batch * group.product_flops(dtype),
         keeps_signs=bool(stands_in),
+        has_vectors=vectors != 0,
     )
     reads = *(constant.name for constant in constants), *sources
     return Plan((Step(kernel, reads, tuple(factors)),), constants)

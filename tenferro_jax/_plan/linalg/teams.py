@@ -3,14 +3,18 @@
 The sides are those of what is reduced. They are numbers, or have one for each matrix.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tenferro_jax._plan.shapes import ceil_div
 from tenferro_jax._plan.target import KIB, RESERVED_SHARED_BYTES, WARP, Target
 
+if TYPE_CHECKING:
+    from tenferro_jax._plan.linalg.workspace import Padded
+
 SCRATCH_BYTES = 288
+PACKET_BYTES = 16
 TEAM_THREADS = 512
 LEAST_RESIDENT = 4  # blocks, to which a small card may cut a team; ffi/ refuses fewer
 
@@ -20,16 +24,20 @@ _NARROW_BYTES = 64 * KIB
 _OVERFILL = 1.3
 _LEAST_SHARE = 28 * KIB  # of a matrix; a smaller one saves less than its member's mail costs
 _LEAST_TEAM = 4  # that is worth its exchanges, for a matrix that one block could hold
+_CLUSTER = 8  # blocks; the most that every card with clusters allows
+_CLUSTER_SHARE = 0.85  # of the multiprocessors; the others make no whole cluster
+_CLUSTER_TEAMS = range(4, 40)  # the sizes of the teams that a cluster beats
 
 
 class Teams(NamedTuple):
     sizes: np.ndarray
     threads: int
     shared_bytes: int
+    cluster: int = 0  # if each team is one, its blocks
 
     @property
     def is_resident(self) -> bool:
-        return self.threads == TEAM_THREADS
+        return self.threads == TEAM_THREADS and not self.cluster
 
 
 def _room(target: Target) -> int:
@@ -60,12 +68,33 @@ def team_sizes(height: Any, width: Any, batch: int, itemsize: int, target: Targe
     return np.minimum(sizes, np.minimum(width, target.multiprocessors)).astype(np.int64)
 
 
+def _member_bytes(height: Any, columns: Any, itemsize: int) -> Any:
+    pitch = (height + 7) // 16 * 16 + 8
+    return _vector_bytes(height, columns, itemsize) + columns * pitch * itemsize
+
+
+def plan_cluster(matrix: "Padded", batch: int, target: Target) -> Teams | None:
+    """For one stack, if a cluster is faster than a team that shares a mailbox in global memory."""
+    height, width = matrix.height.item(), matrix.shorter.item()
+    packets = (4 * height + (matrix.kind == "svd") * (height + _CLUSTER)) * matrix.words
+    shared = PACKET_BYTES * packets + _member_bytes(
+        height, ceil_div(width, _CLUSTER), matrix.itemsize
+    )
+    pays = (
+        target.has_clusters
+        and width >= _CLUSTER
+        and shared <= _room(target)
+        and batch * _CLUSTER <= _CLUSTER_SHARE * target.multiprocessors
+        and team_sizes(height, width, batch, matrix.itemsize, target) in _CLUSTER_TEAMS
+    )
+    return Teams(np.array([_CLUSTER]), TEAM_THREADS, shared, _CLUSTER) if pays else None
+
+
 def plan_teams(
     height: np.ndarray, width: np.ndarray, batch: int, itemsize: int, target: Target
 ) -> Teams:
     sizes = team_sizes(height, width, batch, itemsize, target)
-    columns, pitch = ceil_div(width, sizes), (height + 7) // 16 * 16 + 8
-    wanted = _vector_bytes(height, columns, itemsize) + columns * pitch * itemsize
+    wanted = _member_bytes(height, ceil_div(width, sizes), itemsize)
     least = _vector_bytes(height, ceil_div(width, np.minimum(sizes, LEAST_RESIDENT)), itemsize)
     shared = max(min(int(wanted.max()), _room(target)), int(least.max()))
     is_narrow = batch > target.multiprocessors and sizes.max() == 1 and shared <= _NARROW_BYTES

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tenferro_jax._plan.linalg.grouped import divide_rounds, most_staged_rows
-from tenferro_jax._plan.linalg.library import flop_seconds
 from tenferro_jax._plan.linalg.problem import Stack
 from tenferro_jax._plan.linalg.small import WARP, shared_bytes
 from tenferro_jax._plan.linalg.teams import room_for_columns, team_sizes
@@ -45,18 +44,18 @@ def small_time(stack: Stack, target: Target) -> Time:
 def grouped_time(stack: Stack, target: Target) -> Time:
     matrix, model = Padded([stack], target), target.tuning.linalg
     (rows,), (columns,) = matrix.padded_sides.tolist()
-    panels, itemsize = columns // PANEL, matrix.itemsize
+    panels = columns // PANEL
     latency, work = model.launches, 0.0
     # A complex block takes twice the registers, so half as many share a multiprocessor.
-    blocks = target.multiprocessors * model.overlapping_blocks / (itemsize // 8)
+    blocks = target.multiprocessors * model.overlapping_blocks / matrix.words
     if stack.kind == "qr" or matrix.is_tall.item():
-        factor, apply = _householder_seconds(rows, columns, itemsize, target)
+        factor, apply = _householder_seconds(rows, columns, matrix, target)
         latency += min(rows, columns) // PANEL * factor + apply
         work += panels * (factor + apply) / blocks
     if stack.kind != "qr":
         scale = model.bidiagonal if stack.kind == "svd" else 1
         reduce, team = _reduction_seconds(matrix, stack.batch, target)
-        apply = _householder_seconds(matrix.height.item(), columns, itemsize, target)[1]
+        apply = _householder_seconds(matrix.height.item(), columns, matrix, target)[1]
         arithmetic = model.merged_entry * columns**2 * _FITTED_FP64_RATE / target.fp64_rate
         divide = model.round_latency * divide_rounds(columns) + arithmetic
         latency += scale * (reduce + divide) + apply
@@ -66,12 +65,13 @@ def grouped_time(stack: Stack, target: Target) -> Time:
 
 
 def _householder_seconds(
-    rows: int, columns: int, itemsize: int, target: Target
+    rows: int, columns: int, matrix: Padded, target: Target
 ) -> tuple[float, float]:
     """A block's time to factor a panel, and to apply all the reflectors to one."""
-    model, words = target.tuning.linalg, itemsize // 8
-    product = rows * words * 2 * PANEL**2 * flop_seconds(target) * target.multiprocessors
-    slowdown = 1 if rows <= most_staged_rows(itemsize, target) else model.unstaged_slowdown
+    model = target.tuning.linalg
+    rate = target.peak_rate(8) if matrix.is_double else model.shuffled_rate
+    product = rows * matrix.words * PANEL**2 / (rate * target.clock)
+    slowdown = 1 if rows <= most_staged_rows(matrix.itemsize, target) else model.unstaged_slowdown
     reflect = model.reflect_latency + model.reflect_products * product
     factor = model.panel_latency + model.panel_products * product * slowdown
     return factor, min(rows, columns) // PANEL * reflect
@@ -79,13 +79,14 @@ def _householder_seconds(
 
 def _reduction_seconds(matrix: Padded, batch: int, target: Target) -> tuple[float, int]:
     """To a tridiagonal matrix, and the size of the team."""
-    model, itemsize, words = target.tuning.linalg, matrix.itemsize, matrix.itemsize // 8
+    model, itemsize, words = target.tuning.linalg, matrix.itemsize, matrix.words
     height, width = matrix.height.item(), matrix.shorter.item()
     team = int(team_sizes(height, width, batch, itemsize, target))
     share = height * width * itemsize / team
     # What is left of the matrix shrinks, to a third on average, until it fits on the chip.
     off_chip = max(0, 1 - (room_for_columns(height, itemsize, target) / share) ** 0.5)
-    arithmetic = 3 * words / (8 * target.fp64_rate * target.clock)
+    rate = target.fp64_rate if matrix.is_double else target.fp32_rate
+    arithmetic = 3 * words**2 / (itemsize * rate * target.clock)
     byte = max(model.chip_byte, arithmetic)
     byte += off_chip * model.off_chip_passes * team / target.bandwidth
     exchange = (team > 1) * (model.exchange + model.exchanged_word * height * words)

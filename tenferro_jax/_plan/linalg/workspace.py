@@ -15,6 +15,7 @@ PANEL = 16  # columns
 THREADS = PANEL * PANEL
 
 _SPECTRUM_LISTS = 19
+_LONGEST_IN_SINGLE = 2048
 # Past both of these a QR ahead of the SVD saves more than it costs.
 _TALL_RATIO, _TALL_ROWS = 4, 512
 
@@ -31,12 +32,25 @@ _MATRIX = np.dtype(
 TASK = np.dtype([("matrix", "u4"), ("index", "u4")])
 
 
+def working_dtype(stacks: Sequence[Stack], target: Target) -> np.dtype:
+    """Double precision, unless that is slow and the stated accuracy does not need it.
+
+    A QR must resolve each column at its own scale, and a stand-in must match JAX's call.
+    """
+    first = stacks[0]
+    may_be_single = target.has_slow_fp64 and first.kind != "qr" and not first.stands_in
+    is_single = may_be_single and max(x.longer for x in stacks) <= _LONGEST_IN_SINGLE
+    return first.dtype if is_single else first.wide_dtype
+
+
 class Padded:
     """Stacks of one kind and dtype, as the kernels hold them. The arrays have an entry for each."""
 
     def __init__(self, stacks: Sequence[Stack], target: Target) -> None:
         rows, columns = np.array([(x.rows, x.columns) for x in stacks]).T
-        kind, itemsize, vectors = stacks[0].kind, stacks[0].wide_dtype.itemsize, stacks[0].vectors
+        self.dtype = working_dtype(stacks, target)
+        self.words = 1 + (self.dtype.kind == "c")
+        kind, itemsize, vectors = stacks[0].kind, self.dtype.itemsize, stacks[0].vectors
         self.kind, self.given_sides, self.itemsize = kind, (rows, columns), itemsize
         longer, self.shorter = np.maximum(rows, columns), np.minimum(rows, columns)
         self.sides = (rows, columns) if kind == "qr" else (longer, self.shorter)
@@ -72,15 +86,15 @@ class Padded:
         reflectors = np.where(self.is_tall, triangle, loaded), region(columns, columns)
         kept = round_up(self.kept, PANEL)
         vectors = region(rows, kept * (sides - 1)), region(columns, kept)
-        order = round_up(self.order, PANEL)  # the spectrum is real, and so is its pitch
+        order = round_up(self.order, PANEL)  # the spectrum's pitch counts doubles
         lists = _SPECTRUM_LISTS + 2 * sides * order * (kept > 0)
-        spectrum = region(order, ceil_div(lists, self.itemsize // 8))
+        spectrum = region(order, ceil_div(8 * lists, self.itemsize))
         return [loaded, triangle, *reflectors, *vectors, (*spectrum[:2], self.order)], end
 
     def packets(self, teams: np.ndarray) -> np.ndarray:
         """In each team's mailbox."""
         pages = 4 + teams * (self.kind == "svd")
-        return (teams > 1) * pages * self.height * (self.itemsize // 8)
+        return (teams > 1) * pages * self.height * self.words
 
     def matrix_table(
         self, batch: int, first_result: int, is_packed: bool, teams: np.ndarray | None = None
@@ -129,6 +143,10 @@ class Padded:
     def product_flops(self, dtype: np.dtype) -> int:
         """Of multiplying each matrix by a square one."""
         return (8 if dtype.kind == "c" else 2) * int(np.multiply(*self.sides) @ self.shorter)
+
+    @property
+    def is_double(self) -> bool:
+        return self.itemsize == 8 * self.words
 
     @property
     def elements(self) -> int:

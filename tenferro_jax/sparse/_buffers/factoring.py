@@ -71,7 +71,9 @@ def with_kept_bond(request: SplitRequest, x: Values, runner: Runner) -> SplitAns
         operands, discarded = [q, r] if method == "qr" else [r, q], nothing
         storage = Storage(tuple(caps), True, (method == "lq",) * 2)
     else:
-        factors = run_on(runner, plan_decomposition, (structure, cut, method, False), [x])[1]
+        # Past a sector's own cap, a larger value may give way to a smaller one.
+        rank = options.bond if caps == sides and options.bond < sum(sides) else 0
+        factors = run_on(runner, plan_decomposition, (structure, cut, method, False, rank), [x])[1]
         operands, storage, s, discarded = _truncated(request, factors, runner)
     structures, (left, right) = run_on(runner, plan_factors, (structure, cut, storage), operands)
     rank, discarded = jax.device_put([np.int32(sum(storage.counts)), discarded])

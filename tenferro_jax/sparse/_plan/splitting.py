@@ -121,12 +121,16 @@ def plan_matrices(structure: Structure, cut: Cut) -> Recipe:
     return recipe.giving(None, _packed(recipe, structure, cut, False))
 
 
-def plan_decomposition(structure: Structure, cut: Cut, method: str, normalizes: bool) -> Recipe:
+def plan_decomposition(
+    structure: Structure, cut: Cut, method: str, normalizes: bool, rank: int = 0
+) -> Recipe:
     """Its results are the factors. "lq" gives the QR of the transposes, whose R `normalizes`."""
     recipe, shapes = Recipe(structure.size), bond_matrices(structure, cut).shapes
     kind: Kind = "qr" if method == "lq" else method  # type: ignore[assignment]
     filled = [(m, n) for m, n in (shapes[::-1] if method == "lq" else shapes).T.tolist() if m * n]
-    first = recipe.add(Decompose(_packed(recipe, structure, cut, method == "lq"), kind, filled))
+    first = recipe.add(
+        Decompose(_packed(recipe, structure, cut, method == "lq"), kind, filled, rank)
+    )
     factors = list(range(first, first + FACTOR_COUNTS[kind]))
     if normalizes:
         factors[1] = recipe.add(Entrywise(factors[1], recipe.add(Norm(factors[1])), "normalize"))

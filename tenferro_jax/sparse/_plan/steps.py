@@ -88,6 +88,7 @@ class Decompose(NamedTuple):
     source: int
     kind: Kind
     shapes: list[tuple[int, int]]  # none is empty
+    rank: int = 0  # if not 0, only so many of the largest of all their values need vectors
 
 
 BlockStep = Copy | Multiply | Ones | Entrywise | InnerProduct | Norm | Decompose

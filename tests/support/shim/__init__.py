@@ -132,7 +132,13 @@ def launch_raw(launch, parameters, ends):
     bare = ["-nostdlib"] if sys.platform == "linux" else []
     kernel = _loaded(_build(f'#include "core/hardware.cuh"\n{launch.source}{entry}', *bare)).entry
     ranges = (ctypes.c_void_p * len(ends))(*ends), len(ends) // 2
-    shape = *launch.grid[:2], launch.threads, launch.shared_bytes, launch.is_resident
+    shape = (
+        *launch.grid[:2],
+        launch.threads,
+        launch.shared_bytes,
+        launch.is_resident,
+        launch.cluster,
+    )
     with _launching:
         failure = launcher(kernel, parameters, *ranges, *shape)
     assert failure is None, failure.decode()

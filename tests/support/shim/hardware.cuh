@@ -7,6 +7,7 @@
 
 #define TF_INLINE inline
 #define TF_KERNEL(threads, blocks_per_sm) void
+#define TF_CLUSTER(blocks)
 #define TF_OCCUPANCY_PERCENT 100
 #define __grid_constant__
 
@@ -23,6 +24,8 @@ bool __syncthreads_or(bool vote);
 void shim_copy_async(void* shared, const void* global, unsigned bytes, bool valid);
 void shim_commit_copies();
 void shim_yield();
+char* shim_shared_memory_of(unsigned rank);
+void shim_sync_cluster();
 void shim_note_progress();
 void shim_fail(const char* why);
 void shim_wait_for_copies(unsigned pending);
@@ -79,6 +82,14 @@ inline void load_relaxed(const unsigned long long* from, unsigned long long& fir
                          unsigned long long& second) {
   first = from[0], second = from[1];
 }
+
+template <class T>
+inline T* in_block(T* shared, unsigned rank) {
+  const auto offset = reinterpret_cast<char*>(shared) - shim_shared_memory;
+  return reinterpret_cast<T*>(shim_shared_memory_of(rank) + offset);
+}
+
+inline void sync_cluster() { shim_sync_cluster(); }
 
 inline void let_others_run() { shim_yield(); }
 

@@ -67,7 +67,9 @@ struct Block {
   std::unique_ptr<char[]> stacks[kMostThreads];
 };
 
-Block blocks[kMultiprocessors], *block;
+Block blocks[8], *block;
+Barrier cluster_barrier;
+unsigned cluster_size;
 jmp_buf scheduler;
 unsigned block_size, shared_size, progress;
 void (*entry)(void**);
@@ -176,6 +178,10 @@ void shim_copy_async(void* shared, const void* global, unsigned bytes, bool vali
   }
 }
 
+char* shim_shared_memory_of(unsigned rank) { return blocks[rank].shared.data(); }
+
+void shim_sync_cluster() { wait_at(cluster_barrier, cluster_size * block_size); }
+
 void shim_yield() { yield(); }
 
 void shim_note_progress() { ++progress; }
@@ -217,8 +223,9 @@ double shim_shuffle(double x, unsigned lane) {
 // Returns what went wrong, or null.
 const char* shim_launch(void (*kernel)(void**), void** kernel_parameters, const Range* ranges,
                         unsigned range_count, unsigned grid_x, unsigned grid_y, unsigned threads,
-                        unsigned shared_bytes, bool is_resident) {
-  const unsigned at_once = is_resident ? min(grid_x, kMultiprocessors) : 1;
+                        unsigned shared_bytes, bool is_resident, unsigned cluster) {
+  const unsigned at_once = is_resident ? min(grid_x, kMultiprocessors) : max(cluster, 1u);
+  cluster_size = cluster, cluster_barrier = {};
   entry = kernel;
   parameters = kernel_parameters;
   buffers.assign(ranges, ranges + range_count);
