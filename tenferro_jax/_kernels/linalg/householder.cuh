@@ -71,7 +71,8 @@ TF_INLINE void reflect(Columns<T> reflectors, u32 index, Columns<T> panel,
   for (u32 k = 0; k < kPanel; ++k) multiply_add(weight, scratch.t[i][k], scratch.products[k][j]);
   scratch.weights[i][j] = negated(weight);
   __syncthreads();
-  add_product(v, scratch.weights, panel, first);
+  // Forming a real Q would spill registers with two tiles in flight.
+  add_product<Adjoint || kIsComplex<T> ? 2 : 1>(v, scratch.weights, panel, first);
   __syncthreads();
 }
 
@@ -80,8 +81,9 @@ TF_INLINE void reflect(Columns<T> reflectors, u32 index, Columns<T> panel,
 // column costs one barrier. The reflectors go to `scratch`, and their columns stay unshifted.
 template <class T>
 TF_INLINE void factor_panel(Columns<T> panel, u32 top, HouseholderScratch<T>& scratch) {
+  constexpr u32 kInFlight = 4;
   const u32 warp = threadIdx.x / 32, own = half_warp_lane();
-  T factor{};  // Of the last reflector, in the column `own`.
+  T factor{};  // Of the last reflector, in the column `own`. It is zero up to its own.
 #pragma unroll 1
   for (u32 k = 0; k < kPanel; ++k) {
     T sums[kPanel] = {};
@@ -90,21 +92,24 @@ TF_INLINE void factor_panel(Columns<T> panel, u32 top, HouseholderScratch<T>& sc
 #pragma unroll
       for (u32 j = 0; j < kPanel; ++j) factors[j] = from_half_warp(factor, j);
       const T first_factor = from_half_warp(factor, k);
+#pragma unroll 1
       for (u32 row = top + k + threadIdx.x; row < panel.rows; row += kPanelThreads) {
-        T entries[kPanel], next = panel(row, k);
+        T next = panel(row, k);
         const T last = panel(row, k - (k > 0));
-#pragma unroll
-        for (u32 j = 0; j < kPanel; ++j) {
-          if (j >= k) entries[j] = panel(row, j);
-        }
         multiply_add(next, first_factor, last);
         next = row > top + k ? conjugate(next) : T{};
 #pragma unroll
-        for (u32 j = 0; j < kPanel; ++j) {
-          if (j < k) continue;
-          multiply_add(entries[j], factors[j], last);
-          multiply_add(sums[j], next, entries[j]);
-          panel(row, j) = entries[j];
+        for (u32 first = 0; first < kPanel; first += kInFlight) {
+          if (first + kInFlight <= k) continue;
+          T entries[kInFlight];
+#pragma unroll
+          for (u32 i = 0; i < kInFlight; ++i) entries[i] = panel(row, first + i);
+#pragma unroll
+          for (u32 i = 0, j = first; i < kInFlight; ++i, ++j) {
+            multiply_add(entries[i], factors[j], last);
+            multiply_add(sums[j], next, entries[i]);
+            panel(row, j) = entries[i];
+          }
         }
       }
       sums[0] = transposed_sum(sums);

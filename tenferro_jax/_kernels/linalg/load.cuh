@@ -45,9 +45,11 @@ TF_INLINE void measure_matrices(const Matrix* matrices, const Task* panels,
                                 const typename P::Buffers& buffers) {
   const auto job = Job<typename P::Working>::numbered(blockIdx.x, matrices, panels, nullptr);
   u32 exponent = 0;
-  copy_entries(
-      job.matrix->rows, [&](u32 row, u32 j) { return source_entry<P>(job, buffers, row, j); },
-      [&](u32, u32, auto x) { exponent = max(exponent, exponent_of(x)); });
+  const auto exponent_at = [&](u32 row, u32 j) {
+    return exponent_of(source_entry<P>(job, buffers, row, j));
+  };
+  copy_entries(job.matrix->rows, exponent_at,
+               [&](u32, u32, u32 x) { exponent = max(exponent, x); });
   exponent = half_warp_max(exponent);
   u32* exponents = static_cast<u32*>(buffers.buffers[P::kBuffers - 1]);
   if (half_warp_lane() == 0) atomicMax(exponents + job.matrix_number(), exponent);

@@ -150,17 +150,18 @@ TF_INLINE void multiply_rows(TileAt tile_at, const T (*factor)[Pitch], u32 depth
 }
 
 // The block adds a panel's product with a 16x16 `factor` to another, from row `first` on.
-template <class T, u32 Pitch>
+template <u32 InFlight, class T, u32 Pitch>
 TF_INLINE void add_product(Columns<T> a, const T (*factor)[Pitch], Columns<T> sum, u32 first) {
-  constexpr u32 kInFlight = kIsComplex<T> ? 2 : 3, kStep = kPanelWarps * kPanel;
-  for (u32 row = first + threadIdx.x / 32 * kPanel; row < a.rows; row += kInFlight * kStep) {
-    LeftTile<T> tiles[kInFlight];
+  constexpr u32 kStep = kPanelWarps * kPanel;
+#pragma unroll 1
+  for (u32 row = first + threadIdx.x / 32 * kPanel; row < a.rows; row += InFlight * kStep) {
+    LeftTile<T> tiles[InFlight];
 #pragma unroll
-    for (u32 i = 0; i < kInFlight; ++i) {
+    for (u32 i = 0; i < InFlight; ++i) {
       if (row + i * kStep < a.rows) tiles[i] = LeftTile<T>::at(a, row + i * kStep, 0);
     }
 #pragma unroll
-    for (u32 i = 0; i < kInFlight; ++i) {
+    for (u32 i = 0; i < InFlight; ++i) {
       if (row + i * kStep >= a.rows) break;
       multiply_rows([&](u32) { return tiles[i]; }, factor, kPanel, true, sum, row + i * kStep);
     }

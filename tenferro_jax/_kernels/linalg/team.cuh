@@ -92,6 +92,7 @@ struct BlockSum {
 template <class P, class T = typename P::Working>
 struct Member {
   static constexpr u32 kThreads = P::kThreads, kWarps = kThreads / 32;
+  static constexpr u32 kAbreast = sizeof(T) > 8 ? 2 : 4;  // Columns in a pass, as registers allow.
 
   struct alignas(16) Scratch {
     BlockSum<kThreads, RealOf<T>> tail, overlap;
@@ -187,9 +188,9 @@ struct Member {
     __syncthreads();
   }
 
-  // With few columns left, 2^this warps share each four of them.
+  // With few columns left, 2^this warps share each group of them.
   TF_INLINE u32 split_bits(u32 first) const {
-    const u32 groups = (count - first + 3) / 4;
+    const u32 groups = (count - first + kAbreast - 1) / kAbreast;
     return groups > kWarps / 2 ? 0 : __clz(max(groups, 1u) - 1) - __clz(kWarps - 1);
   }
 
@@ -203,26 +204,26 @@ struct Member {
     scratch().tail.add(tail, height - top - 1);
     if (threadIdx.x == 0) scratch().head = x[top];
 
-    // A lane takes a row of four columns, so that it reads the vectors once for all of them.
+    // A lane takes a row of several columns, so that it reads the vectors once for all of them.
     const u32 bits = split_bits(first), lane = threadIdx.x % 32;
-    for (u32 item = threadIdx.x / 32; first + 4 * (item >> bits) < count; item += kWarps) {
-      const u32 own = first + 4 * (item >> bits), part = item & (1 << bits) - 1;
-      T sums[4] = {}, *entries[4];
-      Row<T> factors[4];
+    for (u32 item = threadIdx.x / 32; first + kAbreast * (item >> bits) < count; item += kWarps) {
+      const u32 own = first + kAbreast * (item >> bits), part = item & (1 << bits) - 1;
+      T sums[kAbreast] = {}, *entries[kAbreast];
+      Row<T> factors[kAbreast];
       if (top + 32 * part < height) {
 #pragma unroll
-        for (u32 j = 0; j < 4; ++j) {
+        for (u32 j = 0; j < kAbreast; ++j) {
           const u32 existing = min(own + j, count - 1);
           entries[j] = column(existing), factors[j] = factors_of(existing);
         }
         for (u32 row = top + 32 * part + lane; row < height; row += 32 << bits) {
           const Row<T> other = rows[row];
           const T multiplier = x[row];
-          T updated[4];
+          T updated[kAbreast];
 #pragma unroll
-          for (u32 j = 0; j < 4; ++j) updated[j] = entries[j][row];
+          for (u32 j = 0; j < kAbreast; ++j) updated[j] = entries[j][row];
 #pragma unroll
-          for (u32 j = 0; j < 4; ++j) {
+          for (u32 j = 0; j < kAbreast; ++j) {
             if (P::kKind == kEigh) multiply_add(updated[j], other.entry, factors[j].entry);
             multiply_add(updated[j], other.product, factors[j].product);
             multiply_add(sums[j], conjugate(updated[j]), multiplier);
@@ -231,7 +232,8 @@ struct Member {
         }
         sums[0] = transposed_sum(sums);
       }
-      if (lane < min(4u, count - own)) partials[(own + lane - first << bits) + part] = sums[0];
+      if (lane < min(u32{kAbreast}, count - own))
+        partials[(own + lane - first << bits) + part] = sums[0];
     }
     __syncthreads();
   }
