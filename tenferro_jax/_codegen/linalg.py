@@ -2,7 +2,7 @@
 
 import struct
 from functools import cache
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -72,12 +72,26 @@ def _small(
     )
 
 
+class _Block(NamedTuple):
+    threads: int
+    per_sm: int  # as the registers allow
+    cluster: int = 0
+
+
+def _block_of(kernel: GroupKernel) -> _Block:
+    if kernel.stage is Stage.REDUCE and (own := kernel.teams):
+        return _Block(own.threads, teams.TEAM_THREADS // own.threads, own.cluster)
+    is_staged = kernel.stage in (Stage.FACTOR, Stage.APPLY_Q)
+    is_alone = is_staged and (kernel.fills_multiprocessor or kernel.working_dtype == np.complex128)
+    return _Block(THREADS, 1 if is_alone else 2)
+
+
 @launch_of.register
 def group_launch(kernel: GroupKernel) -> Launch:
     stage, dtypes, tasks = kernel.stage, (kernel.dtype, kernel.working_dtype), kernel.tasks
     own = kernel.teams if stage is Stage.REDUCE else None
-    block = (own.threads, own.cluster) if own else (THREADS, 0)
-    launch = _stage(stage, kernel.kind, dtypes, kernel.buffers, kernel.keeps_signs, *block)
+    block = _block_of(kernel)
+    launch = _stage(stage, kernel.kind, dtypes, kernel.buffers, kernel.keeps_signs, block)
     if own:
         settings = struct.pack("QII", kernel.packets, tasks // kernel.batch, own.shared_bytes)
         launch = launch._replace(shared_bytes=own.shared_bytes, is_resident=own.is_resident)
@@ -100,16 +114,19 @@ def _stage(
     dtypes: tuple[np.dtype, np.dtype],
     buffers: int,
     keeps_signs: bool,
-    threads: int,
-    cluster: int,
+    block: _Block,
 ) -> Launch:
     dtype, working = dtypes
-    members: dict[str, Any] = {"kThreads": threads, "Working": c_type(working)}
+    members: dict[str, Any] = {
+        "kThreads": block.threads,
+        "kBlocks": block.per_sm,
+        "Working": c_type(working),
+    }
     members["kKind"] = get_args(Kind).index(kind)
     if buffers:
         members |= _list_members(dtype, buffers)
     if stage is Stage.REDUCE:
-        members["kIsCluster"] = bool(cluster)
+        members["kIsCluster"] = bool(block.cluster)
     if stage is Stage.STORE:
         members["kKeepsSigns"] = keeps_signs
     householder = householder_scratch_bytes(working.itemsize)
@@ -119,15 +136,13 @@ def _stage(
         Stage.DIVIDE: _DIVIDE_SCRATCH_BYTES,
         Stage.STORE: 3 * PANEL * working.itemsize,
     }.get(stage, 0)
-    # As the registers allow.
-    blocks = {Stage.REDUCE: teams.TEAM_THREADS // threads, Stage.DIVIDE: 2}
     return instantiate(
         f"linalg/{stage.header}.cuh",
         {**members, "kScratchBytes": scratch},
         _TABLES | _PARAMETERS[stage],
         0,
-        blocks.get(stage, 1 if working == np.complex128 else 2),
+        block.per_sm,
         stage.function,
         shared_bytes=scratch,
-        cluster=cluster,
+        cluster=block.cluster,
     )

@@ -96,7 +96,7 @@ def test_a_cluster_reduces_each_matrix_of_a_short_stack(rng, kind, dtype):
     stack = np.stack(
         [with_values(rng, shape, x, dtype, kind == "eigh") for x in ("graded", "tied")]
     )
-    with mock.patch.object(teams, "team_sizes", lambda *_: 8):
+    with mock.patch.object(teams, "_CLUSTER_BYTES", range(10**6)):
         with forcing("kernels"):
             assert "by clusters" in str(tj.explain(lambda a: fn(a), stack))
         results = by("kernels", fn, stack)
@@ -108,7 +108,7 @@ def test_a_cluster_reduces_each_matrix_of_a_short_stack(rng, kind, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 def test_a_card_with_little_fp64_reduces_in_single_precision(rng, kind, dtype):
     blocks = [with_values(rng, (n, n), "graded", dtype, kind == "eigh") for n in (SIDE, 33)]
-    blocks.append(np.full((35 if kind == "eigh" else 530, 35), 0.3, dtype))
+    blocks.append(np.full((35 if kind == "eigh" else 500, 35), 0.3, dtype))
     with planning_for(86), mock.patch.object(teams, "team_sizes", lambda *_: np.array([3, 1, 1])):
         assert (
             Padded([Stack(kind, 1, SIDE, SIDE, np.dtype(dtype))], current_target()).dtype == dtype
@@ -166,7 +166,7 @@ def test_a_truncation_finds_only_the_vectors_that_it_keeps(rng, kind, shape, kee
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape"), [("qr", (1100, 5)), ("svd", (1024, 5)), ("svd", (5, 1027))]
+    ("kind", "shape"), [("qr", (1501, 5)), ("svd", (800, 5)), ("svd", (5, 803))]
 )
 def test_a_tree_of_qrs(rng, kind, shape):
     stack = np.stack([with_values(rng, shape, "graded", "complex128"), np.ones(shape)] * 2)

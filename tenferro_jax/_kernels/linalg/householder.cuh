@@ -56,8 +56,14 @@ struct alignas(16) HouseholderScratch {
   }
 };
 
+// How many times more loads a thread keeps in flight, as the registers allow.
+template <class P>
+constexpr u32 kDepth = P::kBlocks > 1                    ? 1
+                       : kIsComplex<typename P::Working> ? 2
+                                                         : 4;
+
 // Multiplies `panel` by the reflectors in panel `index` of `reflectors`, or by their adjoint.
-template <bool Adjoint, class T>
+template <bool Adjoint, u32 Depth, class T>
 TF_INLINE void reflect(Columns<T> reflectors, u32 index, Columns<T> panel,
                        HouseholderScratch<T>& scratch) {
   const Columns<T> v = reflectors.panel(index);
@@ -71,44 +77,46 @@ TF_INLINE void reflect(Columns<T> reflectors, u32 index, Columns<T> panel,
   for (u32 k = 0; k < kPanel; ++k) multiply_add(weight, scratch.t[i][k], scratch.products[k][j]);
   scratch.weights[i][j] = negated(weight);
   __syncthreads();
-  // Forming a real Q would spill registers with two tiles in flight.
-  add_product<Adjoint || kIsComplex<T> ? 2 : 1>(v, scratch.weights, panel, first);
+  add_product<Depth>(v, scratch.weights, panel, first);
   __syncthreads();
 }
 
 // Unblocked QR of a panel from row `top` on, with a thread for a row. One pass applies a reflector
 // and multiplies by the next column, and every warp derives the next reflector for itself, so a
 // column costs one barrier. The reflectors go to `scratch`, and their columns stay unshifted.
-template <class T>
-TF_INLINE void factor_panel(Columns<T> panel, u32 top, HouseholderScratch<T>& scratch) {
-  constexpr u32 kInFlight = 4;
+// From `width` on the columns are zero.
+template <u32 Depth, class T>
+TF_INLINE void factor_panel(Columns<T> panel, u32 top, u32 width, HouseholderScratch<T>& scratch) {
+  constexpr u32 kInFlight = 4 * Depth;
   const u32 warp = threadIdx.x / 32, own = half_warp_lane();
-  T factor{};  // Of the last reflector, in the column `own`. It is zero up to its own.
+  T* const factors = scratch.partials[warp] + 2 * kPanel;  // Of the last reflector in each column.
+  if (threadIdx.x < kPanel && own >= width) scratch.reflectors[own] = {};
+  T factor{};
 #pragma unroll 1
-  for (u32 k = 0; k < kPanel; ++k) {
+  for (u32 k = 0; k < width; ++k) {
     T sums[kPanel] = {};
     if (top + k + 32 * warp < panel.rows) {
-      T factors[kPanel];
-#pragma unroll
-      for (u32 j = 0; j < kPanel; ++j) factors[j] = from_half_warp(factor, j);
-      const T first_factor = from_half_warp(factor, k);
+      if (threadIdx.x % 32 < kPanel) factors[own] = factor;
+      __syncwarp();
 #pragma unroll 1
       for (u32 row = top + k + threadIdx.x; row < panel.rows; row += kPanelThreads) {
         T next = panel(row, k);
         const T last = panel(row, k - (k > 0));
-        multiply_add(next, first_factor, last);
+        multiply_add(next, factors[k], last);
         next = row > top + k ? conjugate(next) : T{};
 #pragma unroll
         for (u32 first = 0; first < kPanel; first += kInFlight) {
-          if (first + kInFlight <= k) continue;
-          T entries[kInFlight];
+          if (first + kInFlight <= k || first >= width) continue;
+          T entries[kInFlight], own_factors[kInFlight];
 #pragma unroll
-          for (u32 i = 0; i < kInFlight; ++i) entries[i] = panel(row, first + i);
+          for (u32 i = 0; i < kInFlight; ++i) {
+            entries[i] = panel(row, first + i), own_factors[i] = factors[first + i];
+          }
 #pragma unroll
-          for (u32 i = 0, j = first; i < kInFlight; ++i, ++j) {
-            multiply_add(entries[i], factors[j], last);
-            multiply_add(sums[j], next, entries[i]);
-            panel(row, j) = entries[i];
+          for (u32 i = 0; i < kInFlight; ++i) {
+            multiply_add(entries[i], own_factors[i], last);
+            multiply_add(sums[first + i], next, entries[i]);
+            if (first + i >= k) panel(row, first + i) = entries[i];
           }
         }
       }
@@ -132,7 +140,7 @@ TF_INLINE void factor_panel(Columns<T> panel, u32 top, HouseholderScratch<T>& sc
     if (threadIdx.x == 0) scratch.reflectors[k] = reflector;
   }
   __syncthreads();
-  panel(top + half_warp(), own) = scratch.products[half_warp()][own];
+  if (half_warp() < width) panel(top + half_warp(), own) = scratch.products[half_warp()][own];
   __syncthreads();
 }
 
@@ -171,10 +179,11 @@ TF_INLINE void householder_qr(const Matrix* matrices, const Task* panels,
   for (u32 earlier = 0; earlier < min(top, side) / kPanel; ++earlier) {
     if (threadIdx.x == 0) acquire_wait(factored, earlier + 1);
     __syncthreads();
-    reflect<true>(whole, earlier, panel, scratch);
+    reflect<true, kDepth<P>>(whole, earlier, panel, scratch);
   }
   const bool has_reflectors = top < side;  // The last panels of a wide matrix have none.
-  if (has_reflectors) factor_panel(panel, top, scratch);
+  if (has_reflectors)
+    factor_panel<kDepth<P>>(panel, top, min(kPanel, job.matrix->columns - top), scratch);
 
   const Columns<T> triangle = job[job.matrix->triangle];
   copy_entries(panel.rows, panel, [&](u32 row, u32 j, T r) {
@@ -273,7 +282,7 @@ TF_INLINE void apply_q(const Matrix* matrices, const Task* panels, typename P::W
     const Columns<T> reflectors = job[is_of_qr ? matrix.loaded : matrix.reflectors[side]];
     // Later reflectors start below the ones in a panel of the identity.
     for (u32 left = P::kKind == kQr ? job.index + 1 : matrix.panels; left > 0; --left) {
-      reflect<false>(reflectors, left - 1, panel, scratch);
+      reflect<false, kDepth<P>>(reflectors, left - 1, panel, scratch);
     }
   }
   if (panel.data != home.data) fill(home, panel);

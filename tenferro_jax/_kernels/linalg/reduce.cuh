@@ -27,6 +27,7 @@ TF_INLINE void tridiagonalise(const Job<T>& job, const Member<P>& member) {
   const u32 side = member.width;
   const auto rows = member.rows;  // Between the steps they hold w and v.
   const Spectrum spectrum = job.spectrum();
+  const Columns<T> reflectors = job[job.matrix->reflectors[1]];
   const bool stays_to_the_end = member.index_of(member.count - 1) == side - 1;
 
   for (u32 k = 0, first = 0; k < side; ++k) {
@@ -55,7 +56,7 @@ TF_INLINE void tridiagonalise(const Job<T>& job, const Member<P>& member) {
     T overlap{};
     member.for_each(k, side, [&](u32 i) { multiply_add(overlap, conjugate(v(i)), a_v(rows[i])); });
     scratch.overlap.add(real_part(overlap), side - k);
-    if (stays_to_the_end) record<P>(job[job.matrix->reflectors[1]], k, side, reflector, v);
+    if (stays_to_the_end) record<P>(reflectors, k, side, reflector, v);
     __syncthreads();
 
     if (is_busy) {

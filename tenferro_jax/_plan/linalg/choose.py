@@ -88,7 +88,7 @@ def plan_decompositions(stacks: tuple[Stack, ...], target: Target) -> Plan:
 
 
 def plan_packed(stacks: Sequence[Stack], target: Target) -> Plan | None:
-    """For matrices that lie end to end in one buffer, as each of their factors is to.
+    """For packed matrices. Each of their factors lies end to end too.
 
     The plan has only our kernels. There is none if they cannot take a matrix, or if another method
     saves so much on it that compiling pays at once.

@@ -66,6 +66,7 @@ class GroupKernel:
     flops: int
     buffers: int  # the length of its list, if it has one
     staged_rows: int  # of the tallest panel that shared memory holds
+    fills_multiprocessor: bool  # whether a block with that panel does, and may take its registers
     keeps_signs: bool  # of a QR's diagonal, which are LAPACK's
     teams: Teams | None
     packets: int  # of all the teams' mailboxes, without the batch
@@ -113,19 +114,16 @@ def fits_group(stack: Stack, target: Target) -> bool:
 def plan_group(
     stacks: Sequence[Stack], operands: Sequence[str], factors: Sequence[Buffer], target: Target
 ) -> Plan:
-    """The stacks have one kind, dtype and batch, and none is empty.
-
-    Each has an operand and factors of its own, or all lie end to end in the same ones.
-    """
-    kind, batch, _, _, dtype, stands_in, vectors, group_rank = stacks[0]
+    """The stacks have one kind, dtype and batch, and none is empty."""
+    kind, batch, _, _, dtype, stands_in, vectors, group_rank, is_packed = stacks[0]
     group = Padded(stacks, target)
     sources, results = padded_list(operands, 1), padded_list([], len(factors))
     tables = {"panels": task_table(group.panels)}
-    teams, packets, is_packed = None, 0, len(operands) < len(stacks)
+    teams, packets = None, 0
     if kind == "qr":
         middle = {Stage.FACTOR: "panels", Stage.APPLY_Q: "panels"}
     else:
-        teams = plan_cluster(group, batch, target) if len(stacks) == 1 else None
+        teams = plan_cluster(group, batch, target) if len(stacks) == 1 and not is_packed else None
         teams = teams or plan_teams(group.height, group.shorter, batch, group.itemsize, target)
         packets, middle = int(group.packets(teams.sizes).sum()), {}
         if group.is_tall.any():
@@ -165,6 +163,8 @@ def plan_group(
             flops=(stage in _ARITHMETIC) * product * (1 + (kind == "svd")),
             buffers=buffers,
             staged_rows=staged,
+            fills_multiprocessor=not is_packed
+            and staged_bytes(staged, group.itemsize) > target.shared_per_sm // 2,
             keeps_signs=bool(stands_in),
             teams=teams,
             packets=packets,

@@ -20,7 +20,6 @@ from tenferro_jax._plan.shapes import ceil_div
 from tenferro_jax._plan.steps import Buffer, Plan, Step, StepKernel
 from tenferro_jax._plan.target import Target
 
-_LEAF_RATIO, _LEAST_LEAF_ROWS = 8, 512  # of a tree's leaves, where shared memory allows
 _TREE_PASSES = 8  # over the matrix, in XLA's steps round the decompositions
 
 
@@ -52,8 +51,8 @@ def _library(step: type[CuSolver | LayeredGram], *kinds: str) -> Method:
 
 
 def _tree(stack: Stack, target: Target) -> TreeOfQrs:
-    most = most_staged_rows(stack.wide_dtype.itemsize, target) // PANEL * PANEL
-    rows = min(most, max(_LEAF_RATIO * stack.shorter, _LEAST_LEAF_ROWS))
+    """Each level costs its latency, so the leaves are as tall as shared memory allows."""
+    rows = most_staged_rows(stack.wide_dtype.itemsize, target) // PANEL * PANEL
     return TreeOfQrs(stack, ceil_div(stack.longer, rows))
 
 

@@ -37,6 +37,8 @@ class Stack(NamedTuple):
     vectors: int | None = None
     # If not 0, only so many of the largest values of its whole group need their vectors.
     group_rank: int = 0
+    # Its group lies end to end in one buffer, and keeps to the kernels that serve any size.
+    is_packed: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:

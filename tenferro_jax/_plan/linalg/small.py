@@ -44,14 +44,11 @@ def shared_bytes(kind: Kind, longest_side: int, itemsize: int) -> int:
 def plan_small(
     stacks: Sequence[Stack], operands: Sequence[str], factors: Sequence[Buffer], target: Target
 ) -> Plan:
-    """The stacks have one kind, dtype and batch, and none is empty.
-
-    Each has an operand and factors of its own, or all lie end to end in the same ones.
-    """
-    kind, batch, _, _, dtype, stands_in, vectors, _ = stacks[0]
+    """The stacks have one kind, dtype and batch, and none is empty."""
+    kind, batch, _, _, dtype, stands_in, vectors, _, is_packed = stacks[0]
     group, sources = Padded(stacks, target), padded_list(operands, len(factors))
     tables = {
-        "matrices": group.matrix_table(batch, len(sources), len(operands) < len(stacks)),
+        "matrices": group.matrix_table(batch, len(sources), is_packed),
         "tasks": task_table(np.ones(len(stacks), int)),
     }
     constants = tuple(table_constant(f"{name} of {operands[0]}", x) for name, x in tables.items())

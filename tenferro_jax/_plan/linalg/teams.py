@@ -26,7 +26,8 @@ _LEAST_SHARE = 28 * KIB  # of a matrix; a smaller one saves less than its member
 _LEAST_TEAM = 4  # that is worth its exchanges, for a matrix that one block could hold
 _CLUSTER = 8  # blocks; the most that every card with clusters allows
 _CLUSTER_SHARE = 0.85  # of the multiprocessors; the others make no whole cluster
-_CLUSTER_TEAMS = range(4, 40)  # the sizes of the teams that a cluster beats
+# Of a matrix. One block is faster below this, and more blocks than a cluster's are above it.
+_CLUSTER_BYTES = range(48 * KIB, 200 * KIB)
 
 
 class Teams(NamedTuple):
@@ -85,7 +86,7 @@ def plan_cluster(matrix: "Padded", batch: int, target: Target) -> Teams | None:
         and width >= _CLUSTER
         and shared <= _room(target)
         and batch * _CLUSTER <= _CLUSTER_SHARE * target.multiprocessors
-        and team_sizes(height, width, batch, matrix.itemsize, target) in _CLUSTER_TEAMS
+        and height * width * matrix.itemsize in _CLUSTER_BYTES
     )
     return Teams(np.array([_CLUSTER]), TEAM_THREADS, shared, _CLUSTER) if pays else None
 

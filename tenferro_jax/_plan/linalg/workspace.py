@@ -15,7 +15,7 @@ PANEL = 16  # columns
 THREADS = PANEL * PANEL
 
 _SPECTRUM_LISTS = 19
-_LONGEST_IN_SINGLE = 2048
+_LONGEST_IN_SINGLE = 1024
 # Past both of these a QR ahead of the SVD saves more than it costs.
 _TALL_RATIO, _TALL_ROWS = 4, 512
 
@@ -32,14 +32,24 @@ _MATRIX = np.dtype(
 TASK = np.dtype([("matrix", "u4"), ("index", "u4")])
 
 
+def _most_rows(columns: Any) -> Any:
+    """Of a matrix that is not tall."""
+    return np.maximum(_TALL_RATIO * columns, _TALL_ROWS)
+
+
 def working_dtype(stacks: Sequence[Stack], target: Target) -> np.dtype:
     """Double precision, unless that is slow and the stated accuracy does not need it.
 
-    A QR must resolve each column at its own scale, and a stand-in must match JAX's call.
+    A QR must resolve each column at its own scale, and a stand-in must match JAX's call. Long sums
+    of equal terms, as in a large or tall matrix, lose too much.
     """
     first = stacks[0]
-    may_be_single = target.has_slow_fp64 and first.kind != "qr" and not first.stands_in
-    is_single = may_be_single and max(x.longer for x in stacks) <= _LONGEST_IN_SINGLE
+    is_single = (
+        target.has_slow_fp64
+        and first.kind != "qr"
+        and not first.stands_in
+        and all(x.longer <= min(_LONGEST_IN_SINGLE, _most_rows(x.shorter)) for x in stacks)
+    )
     return first.dtype if is_single else first.wide_dtype
 
 
@@ -56,7 +66,7 @@ class Padded:
         self.sides = (rows, columns) if kind == "qr" else (longer, self.shorter)
         self.padded_sides = round_up(np.array(self.sides), PANEL)
         self.panels = self.padded_sides[1] // PANEL
-        usual = np.maximum(_TALL_RATIO * self.shorter, _TALL_ROWS)
+        usual = _most_rows(self.shorter)
         self.is_tall = (longer > np.minimum(usual, most_height(itemsize, target))) & (kind == "svd")
         self.height: Any = np.where(self.is_tall, self.shorter, longer)  # of what is reduced
         self.order = self.shorter + (kind == "svd")  # of the reduced matrix, in divide.cuh

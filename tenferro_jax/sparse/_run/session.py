@@ -91,7 +91,10 @@ class SessionRunner:
             case Norm():
                 return plan_dot(Dots((*dtypes[:2], real_dtype(a.dtype)), a.size, is_norm=True))
         assert isinstance(step, Decompose)
-        stacks = [Stack(step.kind, 1, m, n, a.dtype, group_rank=step.rank) for m, n in step.shapes]
+        stacks = [
+            Stack(step.kind, 1, m, n, a.dtype, group_rank=step.rank, is_packed=True)
+            for m, n in step.shapes
+        ]
         return plan_packed(stacks, self.stream.target)
 
     def _product(self, step: Multiply, lhs: Slot, rhs: Slot, arithmetic: Arithmetic) -> Plan | None:
@@ -112,7 +115,7 @@ class SessionRunner:
                 Multiply(0, 0, sides, origin, None, (a, b), 1)
                 for a, b in product(*[[False, True]] * 2)
             ),
-            *(Decompose(0, "svd", [(side, side)]) for side in (1, 64, 200)),
+            *(Decompose(0, "svd", [(side, side)]) for side in (1, 64)),
             Decompose(0, "svd", [(4096, 64)]),
         ]
         for plan in filter(None, (self._plan(step, one, one) for step in steps)):

@@ -89,6 +89,8 @@ inline T* in_block(T* shared, unsigned rank) {
   return reinterpret_cast<T*>(shim_shared_memory_of(rank) + offset);
 }
 
+inline void __syncwarp() { shim_shuffle(0, 0); }
+
 inline void sync_cluster() { shim_sync_cluster(); }
 
 inline void let_others_run() { shim_yield(); }
