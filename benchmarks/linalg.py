@@ -4,9 +4,10 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -27,6 +28,17 @@ from examples.contract_network import first_line
 _CONVERGED = 1e-8  # the change of CTMRG's values in a step
 _MOST_CTMRG_STEPS = 40
 _DMRG_PARTS = {"dmrg1024": programs.LANCZOS_STEPS, "sweep/environment": 1}
+# A title, the op, the bar, and which cases count.
+_MEANS: list[tuple[str, str, float, Callable[[Spectra], bool]]] = [
+    ("One SVD", "svd", 2.5, lambda x: x.group == "whole"),
+    (
+        "One eigh",
+        "eigh",
+        2,
+        lambda x: x.group == "hermitian" and not x.batch and x.sizes[0] <= 1024,
+    ),
+    ("SVD of many", "svd", 10, lambda x: x.group == "many"),
+]
 
 _LEGEND = """\
 Milliseconds of single calls from Python. Errors are in the values, in orthogonality and in
@@ -173,14 +185,16 @@ def _chosen(options: argparse.Namespace, bench: Bench) -> dict[str, Any]:
     sys.exit(f"no case matches; there are {', '.join([*(x.name for x in stored + drawn), *steps])}")
 
 
-def _summary(rows: Sequence[Row], many: set[str]) -> Iterator[str]:
+def _summary(rows: Sequence[Row], cases: Mapping[str, Spectra]) -> Iterator[str]:
     bars = [(f"{row.case}, {row.op}", bar) for row in rows for bar in row.bars]
-    for title, is_drawn in ("stored", False), ("drawn", True):
-        names = {name for name in many if name.startswith("drawn_") == is_drawn}
-        if gains := [x.speed_up for x in rows if x.case in names and x.op == "svd" and x.peers]:
-            mean = Bar("geometric mean x best peer", geometric_mean(gains), 10)
-            bars.append((f"many, {title}", mean))
-            yield f"SVD of many, {len(gains)} {title} cases: {mean}."
+    for (title, op, bound, counts), is_drawn in product(_MEANS, (False, True)):
+        names = {
+            x for x, case in cases.items() if counts(case) and x.startswith("drawn_") == is_drawn
+        }
+        if gains := [x.speed_up for x in rows if x.case in names and x.op == op and x.peers]:
+            where = f"{title}, {len(gains)} {'drawn' if is_drawn else 'stored'} cases"
+            bars.append((where, Bar("geometric mean x best peer", geometric_mean(gains), bound)))
+            yield f"{where}: {bars[-1][1]}."
     yield f"{sum(bar.is_met for _, bar in bars)} of {len(bars)} bars are met."
     yield from (f"- {where}: {bar}" for where, bar in bars if not bar.is_met)
 
@@ -190,7 +204,7 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the children need memory too
     bench = Bench(list(options.peers))
     cases = _chosen(options, bench)
-    many = {x for x, c in cases.items() if isinstance(c, Decompositions) and c.case.group == "many"}
+    spectra = {x: c.case for x, c in cases.items() if isinstance(c, Decompositions)}
     device = gpu() if options.shrink == 1 else jax.devices()[0]
     workers = options.workers or max(1, len(os.sched_getaffinity(0)) * 3 // 4)
     print(
@@ -211,7 +225,7 @@ def main() -> None:
             except Exception as error:
                 failed = True
                 print(f"| {name} | FAILS: {first_line(error):.300} |", flush=True)
-    print("", *_summary(rows, many), f"It took {time.monotonic() - start:.0f} s.", sep="\n")
+    print("", *_summary(rows, spectra), f"It took {time.monotonic() - start:.0f} s.", sep="\n")
     if failed or not all(row.is_accurate for row in rows):
         sys.exit("some cases FAIL or are WRONG")
 

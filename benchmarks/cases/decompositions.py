@@ -51,19 +51,24 @@ def load_spectra(folder: Path) -> list[Spectra]:
 
 
 def draw_spectra(seed: int) -> Iterator[Spectra]:
-    random = Random(seed)
+    random, dtypes = Random(seed), ("float64", "complex128")
 
     def size(low: int, high: int) -> int:
         return round(exp(random.uniform(log(low), log(high))))
 
     def case(group: str, sizes: list[int], **rest: Any) -> Spectra:
-        dtype = random.choice(("float64", "complex128"))
+        dtype = rest.pop("dtype", None) or random.choice(dtypes)
         extents = "x".join(map(str, filter(None, [rest.get("batch"), max(sizes)])))
         name = f"drawn_{group}_{dtype}_{'blocks_to_' * (len(sizes) > 1)}{extents}"
         return Spectra(name, group, dtype, sizes, **rest)
 
-    for low, high in (200, 600), (600, 1400), (1400, 3000):
-        yield case("whole", [size(low, high)])
+    for dtype in dtypes:
+        for low in 256, 512, 1024:
+            yield case("whole", [size(low, 2 * low)], dtype=dtype)
+        for low, high in (128, 256), (256, 512), (512, 1024), (1024, 4096):
+            yield case("hermitian", [size(low, high)], dtype=dtype)
+        for side in size(48, 80), size(80, 128):
+            yield case("hermitian", [side], batch=size(4000, 8000) // side, dtype=dtype)
     side = size(1000, 2400)
     yield case("half", [side], keep=side // 2)
     side, keep = size(3600, 5000), size(64, 144)
@@ -74,8 +79,6 @@ def draw_spectra(seed: int) -> Iterator[Spectra]:
     largest, spreads = size(180, 600), [random.uniform(1.2, 2) for _ in range(2)]
     weights = np.outer(*(np.exp(-((np.arange(-3, 4) / spread) ** 2) / 2) for spread in spreads))
     yield case("many", np.ceil(largest * weights).astype(int).ravel().tolist())
-    for low, high in (128, 360), (360, 1024):
-        yield case("hermitian", [size(low, high)])
     side = size(16, 256)
     yield case("tall", [side], rows=size(2_000_000, 6_000_000) // side)
 

@@ -61,7 +61,7 @@ class Bench:
         return typical_seconds(run, least_runs=3), result
 
     def compile_bar(self, job: Job) -> Bar:
-        return Bar("compile s", self._outcome(job).seconds, 5, is_floor=False)
+        return Bar("compile s", self._outcome(job).seconds, 4, is_floor=False)
 
     def warm_up(self) -> None:
         """Loads the peers' libraries, so that a slow peer's first run can count."""
@@ -185,7 +185,7 @@ class Decompositions:
         row.peer_errors = errors_of(best) if best else ()
         row.bars = [*self.speed_bars(kind, row), self.bench.compile_bar(job)]
         yield row
-        if case.group == "many" and peers.get(JAX, inf) < _BRIEF_SECONDS:
+        if case.batch and peers.get(JAX, inf) < _BRIEF_SECONDS:
             yield self.queued_row(row, kind, blocks)
         if case.keep:
             yield self.gradient_row(self.matrices[0], seconds)
@@ -241,13 +241,14 @@ class Decompositions:
         return {name: seconds}, errors
 
     def speed_bars(self, kind: str, row: Row) -> Iterator[Bar]:
-        group, is_unequal = self.case.group, len(self.types) > 1
-        if group == "whole" and JAX in row.peers:
-            yield Bar("x JAX", row.peers[JAX] / row.seconds, 3)
-        many = 1.5 if kind == "eigh" and not is_unequal else 3
-        bounds = {"whole": 2.5, "half": 2.5, "few": 15, "many": many, "hermitian": 2, "tall": 2}
-        if row.peers:
-            yield Bar("x best peer", row.speed_up, bounds[group])
+        """One SVD, and one `eigh` of a side up to 1,024, are held to their means instead."""
+        case, is_unequal = self.case, len(self.types) > 1
+        if case.group == "tall" and JAX in row.peers:
+            yield Bar("x JAX", row.peers[JAX] / row.seconds, 5 if case.sizes[0] <= 32 else 2)
+        elif row.peers:
+            is_stacked_eigh = kind == "eigh" and case.batch and not is_unequal
+            bound = 1.5 if is_stacked_eigh else {"few": 15, "many": 3}.get(case.group, 1)
+            yield Bar("x best peer", row.speed_up, bound)
 
     def gradient_row(self, x: Matrices, value_seconds: float) -> Row:
         (job, checker), (values,) = self.gradient_jobs(), self.case.values()

@@ -81,8 +81,7 @@ class _Block(NamedTuple):
 def _block_of(kernel: GroupKernel) -> _Block:
     if kernel.stage is Stage.REDUCE and (own := kernel.teams):
         return _Block(own.threads, teams.TEAM_THREADS // own.threads, own.cluster)
-    is_staged = kernel.stage in (Stage.FACTOR, Stage.APPLY_Q)
-    is_alone = is_staged and (kernel.fills_multiprocessor or kernel.working_dtype == np.complex128)
+    is_alone = kernel.working_dtype == np.complex128 and kernel.stage is not Stage.DIVIDE
     return _Block(THREADS, 1 if is_alone else 2)
 
 
@@ -119,7 +118,6 @@ def _stage(
     dtype, working = dtypes
     members: dict[str, Any] = {
         "kThreads": block.threads,
-        "kBlocks": block.per_sm,
         "Working": c_type(working),
     }
     members["kKind"] = get_args(Kind).index(kind)

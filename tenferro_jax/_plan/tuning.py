@@ -118,7 +118,7 @@ class SparseModel(NamedTuple):
 
 
 class LinalgModel(NamedTuple):
-    """For choosing a decomposition's method. Times are in seconds, as fitted on an H200.
+    """For choosing a decomposition's method. Times are in seconds, as fitted on an H100.
 
     A count of products is the arithmetic's time, in products of the matrix with a square one.
     """
@@ -133,26 +133,27 @@ class LinalgModel(NamedTuple):
     jacobi_column: float = 24e-6
     eigh_column: float = 9e-6
     eigh_products: float = 3.2
-    eigh_passes: float = 0.3  # over the matrix, for each column
+    eigh_passes: float = 0.45  # over the matrix, for each column
     eigh_overlap: float = 0.22  # the share of the latency that each further matrix adds
     batched_eigh_products: float = 85
-    lower_layers: float = 1.2  # of a Gram SVD, in eigendecompositions of the full size
+    lower_layers: float = 0.9  # of a Gram SVD, in eigendecompositions of the full size
     # Our kernels. Here a product is that of the panel at hand with a 16x16 matrix, by one block.
     launches: float = 70e-6
-    panel_latency: float = 12e-6  # to factor a panel
-    panel_products: float = 32
-    unstaged_slowdown: float = 3  # of those products, if shared memory cannot hold the panel
+    panel_latency: float = 16e-6  # to factor a panel
+    panel_products: float = 24
+    unstaged_slowdown: float = 1.3  # of those products, if shared memory cannot hold the panel
     reflect_latency: float = 2.8e-6  # to apply one panel's reflectors to another
-    reflect_products: float = 13
+    reflect_products: float = 7
     shuffled_rate: float = 43  # multiply-adds per clock in single precision; counted, not fitted
-    reduce_column: float = 1.65e-6  # for a step of the reduction to a tridiagonal matrix
+    reduce_column: float = 2e-6  # for a step of the reduction to a tridiagonal matrix
     exchange: float = 0.3e-6  # among the blocks of a team
-    exchanged_word: float = 1.3e-9
-    chip_byte: float = 27e-12  # for a block to update a byte in shared memory
-    off_chip_passes: float = 1
+    exchanged_word: float = 0.5e-9
+    chip_byte: float = 19e-12  # for a block to update a byte in shared memory
+    off_chip_passes: float = 2.8
+    real_row_passes: float = 1.6  # times as many for a real SVD, which reads half of each line
     round_latency: float = 10e-6  # of divide and conquer
     merged_entry: float = 0.42e-9
-    bidiagonal: float = 1.7  # times as long, for both of those
+    bidiagonal: float = 1.9  # times as long, for both of those
     overlapping_blocks: float = 1.5  # on a multiprocessor
     # One warp for a matrix. These are estimates from instruction counts, and are not fitted.
     sweeps: float = 9

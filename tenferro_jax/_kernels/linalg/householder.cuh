@@ -49,21 +49,15 @@ struct alignas(16) HouseholderScratch {
     return *reinterpret_cast<HouseholderScratch*>(shared_memory());
   }
 
-  // Where to work on a panel.
+  // Where to work on a panel. At this pitch neither product meets a bank twice.
   TF_INLINE Columns<T> stage(Columns<T> panel, u32 staged_rows) {
     if (panel.rows > staged_rows) return panel;
-    return {reinterpret_cast<T*>(this + 1), panel.rows + u32{64 / sizeof(T)}, panel.rows};
+    return {reinterpret_cast<T*>(this + 1), panel.rows + u32{16 / sizeof(T)}, panel.rows};
   }
 };
 
-// How many times more loads a thread keeps in flight, as the registers allow.
-template <class P>
-constexpr u32 kDepth = P::kBlocks > 1                    ? 1
-                       : kIsComplex<typename P::Working> ? 2
-                                                         : 4;
-
 // Multiplies `panel` by the reflectors in panel `index` of `reflectors`, or by their adjoint.
-template <bool Adjoint, u32 Depth, class T>
+template <bool Adjoint, class T>
 TF_INLINE void reflect(Columns<T> reflectors, u32 index, Columns<T> panel,
                        HouseholderScratch<T>& scratch) {
   const Columns<T> v = reflectors.panel(index);
@@ -77,7 +71,8 @@ TF_INLINE void reflect(Columns<T> reflectors, u32 index, Columns<T> panel,
   for (u32 k = 0; k < kPanel; ++k) multiply_add(weight, scratch.t[i][k], scratch.products[k][j]);
   scratch.weights[i][j] = negated(weight);
   __syncthreads();
-  add_product<Depth>(v, scratch.weights, panel, first);
+  // Forming a real Q would spill registers with two tiles in flight.
+  add_product<Adjoint || kIsComplex<T> ? 2 : 1>(v, scratch.weights, panel, first);
   __syncthreads();
 }
 
@@ -85,9 +80,9 @@ TF_INLINE void reflect(Columns<T> reflectors, u32 index, Columns<T> panel,
 // and multiplies by the next column, and every warp derives the next reflector for itself, so a
 // column costs one barrier. The reflectors go to `scratch`, and their columns stay unshifted.
 // From `width` on the columns are zero.
-template <u32 Depth, class T>
+template <class T>
 TF_INLINE void factor_panel(Columns<T> panel, u32 top, u32 width, HouseholderScratch<T>& scratch) {
-  constexpr u32 kInFlight = 4 * Depth;
+  constexpr u32 kInFlight = 4;
   const u32 warp = threadIdx.x / 32, own = half_warp_lane();
   T* const factors = scratch.partials[warp] + 2 * kPanel;  // Of the last reflector in each column.
   if (threadIdx.x < kPanel && own >= width) scratch.reflectors[own] = {};
@@ -179,11 +174,10 @@ TF_INLINE void householder_qr(const Matrix* matrices, const Task* panels,
   for (u32 earlier = 0; earlier < min(top, side) / kPanel; ++earlier) {
     if (threadIdx.x == 0) acquire_wait(factored, earlier + 1);
     __syncthreads();
-    reflect<true, kDepth<P>>(whole, earlier, panel, scratch);
+    reflect<true>(whole, earlier, panel, scratch);
   }
   const bool has_reflectors = top < side;  // The last panels of a wide matrix have none.
-  if (has_reflectors)
-    factor_panel<kDepth<P>>(panel, top, min(kPanel, job.matrix->columns - top), scratch);
+  if (has_reflectors) factor_panel(panel, top, min(kPanel, job.matrix->columns - top), scratch);
 
   const Columns<T> triangle = job[job.matrix->triangle];
   copy_entries(panel.rows, panel, [&](u32 row, u32 j, T r) {
@@ -282,7 +276,7 @@ TF_INLINE void apply_q(const Matrix* matrices, const Task* panels, typename P::W
     const Columns<T> reflectors = job[is_of_qr ? matrix.loaded : matrix.reflectors[side]];
     // Later reflectors start below the ones in a panel of the identity.
     for (u32 left = P::kKind == kQr ? job.index + 1 : matrix.panels; left > 0; --left) {
-      reflect<false, kDepth<P>>(reflectors, left - 1, panel, scratch);
+      reflect<false>(reflectors, left - 1, panel, scratch);
     }
   }
   if (panel.data != home.data) fill(home, panel);

@@ -63,6 +63,8 @@ using PartialSums = T[kPanelWarps][kPanelThreads];
 template <class T>
 TF_INLINE T inner_product(Columns<T> a, Columns<T> b, u32 first, PartialSums<T>& partials) {
   const u32 warp = threadIdx.x / 32, g = lane_g(), t = lane_t();
+  // Both b's columns and the partial sums are in an order that spreads them over the banks.
+  const auto place = [](u32 i, u32 j) { return i * kPanel + (j + 4 * i) % kPanel; };
   constexpr u32 kInFlight = kIsComplex<T> ? 2 : 4, kStep = 8 * kPanelWarps;
   TileSums<T> sums = {};
   for (u32 row = first + 8 * warp; row < a.rows; row += kInFlight * kStep) {
@@ -73,7 +75,7 @@ TF_INLINE T inner_product(Columns<T> a, Columns<T> b, u32 first, PartialSums<T>&
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
         load_rows<4>(lhs[i][half], &a(at, g + 8 * half), t);
-        load_rows<4>(rhs[i][half], &b(at, g + 8 * half), t);
+        load_rows<4>(rhs[i][half], &b(at, g / 2 + g % 2 * 4 + 8 * half), t);
       }
     }
 #pragma unroll
@@ -91,12 +93,13 @@ TF_INLINE T inner_product(Columns<T> a, Columns<T> b, u32 first, PartialSums<T>&
 #pragma unroll
   for (u32 i = 0; i < 8; ++i) {
     const u32 m = i / 4, n = i / 2 % 2, e = i % 2;
-    partials[warp][(g + 8 * m) * kPanel + 8 * n + 2 * t + e] = sums[m][n][e];
+    partials[warp][place(g + 8 * m, 8 * n + t + 4 * e)] = sums[m][n][e];
   }
   __syncthreads();
-  T sum = partials[0][threadIdx.x];
+  const u32 own = place(half_warp(), half_warp_lane());
+  T sum = partials[0][own];
 #pragma unroll
-  for (u32 other = 1; other < kPanelWarps; ++other) accumulate(sum, partials[other][threadIdx.x]);
+  for (u32 other = 1; other < kPanelWarps; ++other) accumulate(sum, partials[other][own]);
   __syncthreads();
   return sum;
 }

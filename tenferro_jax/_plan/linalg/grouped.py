@@ -66,7 +66,6 @@ class GroupKernel:
     flops: int
     buffers: int  # the length of its list, if it has one
     staged_rows: int  # of the tallest panel that shared memory holds
-    fills_multiprocessor: bool  # whether a block with that panel does, and may take its registers
     keeps_signs: bool  # of a QR's diagonal, which are LAPACK's
     teams: Teams | None
     packets: int  # of all the teams' mailboxes, without the batch
@@ -85,7 +84,7 @@ def householder_scratch_bytes(itemsize: int) -> int:
 
 
 def staged_bytes(rows: int, itemsize: int) -> int:
-    return PANEL * (rows * itemsize + 64)
+    return PANEL * (rows * itemsize + 16)
 
 
 def most_staged_rows(itemsize: int, target: Target) -> int:
@@ -163,8 +162,6 @@ def plan_group(
             flops=(stage in _ARITHMETIC) * product * (1 + (kind == "svd")),
             buffers=buffers,
             staged_rows=staged,
-            fills_multiprocessor=not is_packed
-            and staged_bytes(staged, group.itemsize) > target.shared_per_sm // 2,
             keeps_signs=bool(stands_in),
             teams=teams,
             packets=packets,

@@ -88,6 +88,9 @@ def _reduction_seconds(matrix: Padded, batch: int, target: Target) -> tuple[floa
     rate = target.fp64_rate if matrix.is_double else target.fp32_rate
     arithmetic = 3 * words**2 / (itemsize * rate * target.clock)
     byte = max(model.chip_byte, arithmetic)
-    byte += off_chip * model.off_chip_passes * team / target.bandwidth
+    passes = model.off_chip_passes * (
+        model.real_row_passes if matrix.kind == "svd" and words == 1 else 1
+    )
+    byte += off_chip * passes * team / target.bandwidth
     exchange = (team > 1) * (model.exchange + model.exchanged_word * height * words)
     return width * (model.reduce_column + exchange + share / 3 * byte), team
