@@ -16,6 +16,6 @@ from tenferro_jax._codegen import (  # noqa: F401
     statevector,
     vectors,
 )
-from tenferro_jax._codegen.source import Launch, headers, is_generated, launch_of
+from tenferro_jax._codegen.source import MAY_SPILL, Launch, headers, is_generated, launch_of
 
-__all__ = ["Launch", "headers", "is_generated", "launch_of"]
+__all__ = ["MAY_SPILL", "Launch", "headers", "is_generated", "launch_of"]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from tenferro_jax._codegen.source import Launch, c_type, instantiate, launch_of
+from tenferro_jax._codegen.source import MAY_SPILL, Launch, c_type, instantiate, launch_of
 from tenferro_jax._plan.linalg import small, teams
 from tenferro_jax._plan.linalg.grouped import (
     GroupKernel,
@@ -76,11 +76,14 @@ class _Block(NamedTuple):
     threads: int
     per_sm: int  # as the registers allow
     cluster: int = 0
+    options: tuple[str, ...] = ()
 
 
 def _block_of(kernel: GroupKernel) -> _Block:
     if kernel.stage is Stage.REDUCE and (own := kernel.teams):
         return _Block(own.threads, teams.TEAM_THREADS // own.threads, own.cluster)
+    if kernel.stage is Stage.DIVIDE and kernel.is_crowded:  # latency costs more than spills do
+        return _Block(THREADS, 3, options=(MAY_SPILL,))
     is_alone = kernel.working_dtype == np.complex128 and kernel.stage is not Stage.DIVIDE
     return _Block(THREADS, 1 if is_alone else 2)
 
@@ -143,4 +146,5 @@ def _stage(
         stage.function,
         shared_bytes=scratch,
         cluster=block.cluster,
+        options=block.options,
     )

@@ -16,6 +16,8 @@ Members: TypeAlias = Mapping[str, "int | str | list[str] | Members"]
 
 _KERNELS = Path(__file__).parents[1] / "_kernels"
 
+MAY_SPILL = "-DTF_MAY_SPILL"  # an option that keeps a kernel's occupancy, whatever that spills
+
 _C_TYPES = {
     "bool": "bool",
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from tenferro_jax._codegen import headers
+from tenferro_jax._codegen import MAY_SPILL, headers
 from tenferro_jax._runtime.cache import DiskCache, MemoryCache, cache_root
 from tenferro_jax._runtime.libraries import nvrtc
 
@@ -99,7 +99,7 @@ def compile_source(source: str, arch: str, options: tuple[str, ...] = ()) -> Com
     for percent in _OCCUPANCY_PERCENTS:
         target = f"--gpu-architecture={arch}", f"-DTF_OCCUPANCY_PERCENT={percent}"
         compiled = run_nvrtc(source, (*_OPTIONS, *target, *options), headers())
-        if not compiled.spills:
+        if not compiled.spills or MAY_SPILL in options:
             break
     return compiled
 

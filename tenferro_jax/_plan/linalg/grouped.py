@@ -72,6 +72,7 @@ class GroupKernel:
     batch: int
     rounds: int  # of divide and conquer
     group_rank: int
+    is_crowded: bool  # a stack with more panels than the card holds blocks
 
     @property
     def strategy(self) -> str:
@@ -146,6 +147,7 @@ def plan_group(
     heights = group.padded_sides[: 1 + (kind == "svd")]
     staged = int(heights[heights <= most_staged_rows(group.itemsize, target)].max(initial=0))
     moved, product = 2 * batch * group.elements * dtype.itemsize, batch * group.product_flops(dtype)
+    is_crowded = batch > 1 and batch * len(tables["panels"]) > 2 * target.multiprocessors
     rounds, steps = divide_rounds(int(group.order.max())), []
 
     def add(
@@ -168,6 +170,7 @@ def plan_group(
             batch=batch,
             rounds=rounds,
             group_rank=group_rank,
+            is_crowded=is_crowded,
         )
         reads = constants["matrices"].name, constants[tasks].name, *reads
         steps.append(Step(kernel, reads, writes, None if buffers else workspace.name))
