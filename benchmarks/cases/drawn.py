@@ -84,6 +84,25 @@ def _uneven_pairs(random: Random) -> Iterator[Case]:
         yield _pair(name, dtype, spec, extents)
 
 
+def small_pairs(seed: int, count: int = 40) -> Iterator[Case]:
+    """They move 0.1 to 30 MB, evenly on a logarithmic scale, and have up to eight axes."""
+    random = Random(seed)
+    for number in range(count):
+        dtype, wanted = random.choice(DTYPES), 1e5 * 300 ** random.random()
+        has_batch, moved = random.random() < 0.3, 0
+        while not max(1e5, wanted / 1.3) <= moved <= min(3e7, wanted * 1.3):
+            sides: list[list[int]] = [[] for _ in range(4)]
+            for side in (
+                [0] * has_batch
+                + [1, 2, 3]
+                + random.choices([1, 2, 3], k=random.randint(0, 5 - has_batch))
+            ):
+                sides[side].append(round(2 ** random.uniform(1, 8)))
+            batch, m, n, k = map(prod, sides)
+            moved = batch * (m * k + k * n + m * n) * np.dtype(dtype).itemsize
+        yield _scattered(random, f"small{number}", dtype, *sides)
+
+
 def _elements(dtype: str) -> float:
     return _BYTES / np.dtype(dtype).itemsize
 

@@ -16,6 +16,7 @@ from jax.experimental import serialize_executable
 
 import tenferro_jax as tj
 from benchmarks.harness.compiling import Compiled
+from benchmarks.harness.timing import LOOP_OPTIONS
 from examples.contract_network import first_line
 
 
@@ -27,6 +28,7 @@ class Job:
     settings: tuple[Any, ...]
     operands: tuple[Any, ...]  # types, in tuples
     is_timed: bool = True  # if not, XLA need not tune it
+    is_looped: bool = False  # then XLA must leave the work in its loop
 
 
 def start_process() -> None:
@@ -45,7 +47,7 @@ def _compile(job: Job, cache: str) -> Compiled:
     start = time.perf_counter()
     lowered = jax.jit(partial(job.function, *job.settings)).lower(*job.operands)
     options: dict[str, Any] = {} if job.is_timed else {"xla_gpu_autotune_level": 0}
-    compiled = lowered.compile(options)
+    compiled = lowered.compile(options | (LOOP_OPTIONS if job.is_looped else {}))
     seconds = time.perf_counter() - start
     memory: Any = compiled.memory_analysis()
     return Compiled(serialize_executable.serialize(compiled), memory.temp_size_in_bytes, seconds)

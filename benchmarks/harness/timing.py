@@ -108,17 +108,19 @@ def time_together(runners: Mapping[str, Runner], loop_seconds: float = 0.025) ->
     return {name: median(times[name] for times in rounds) for name in runners}
 
 
+def time_beyond(runner: Runner, times: int) -> float:
+    """Seconds for a run, without what it takes to start the first and to wait for the last."""
+    return (_seconds(runner, 1 + times) - _seconds(runner, 1)) / times
+
+
 def time_beyond_the_call(runners: Mapping[str, Runner], loop_seconds: float) -> dict[str, float]:
     """As `time_together`, for runners that repeat inside one call, which may take far longer."""
 
-    def beyond_one(runner: Runner, times: int) -> float:
-        return _seconds(runner, 1 + times) - _seconds(runner, 1)
-
     def length(runner: Runner) -> int:
-        return next(n for n in _LENGTHS if beyond_one(runner, n) > loop_seconds)
+        return next(n for n in _LENGTHS if n * time_beyond(runner, n) > loop_seconds)
 
     lengths = {name: length(runner) for name, runner in runners.items()}
-    rounds = [{x: beyond_one(runners[x], n) / n for x, n in lengths.items()} for _ in range(_LOOPS)]
+    rounds = [{x: time_beyond(runners[x], n) for x, n in lengths.items()} for _ in range(_LOOPS)]
     return {name: median(times[name] for times in rounds) for name in runners}
 
 
@@ -133,7 +135,7 @@ def time_singly(runners: Mapping[str, Runner]) -> dict[str, float]:
     return {name: median(times[name] for times in rounds) for name in runners}
 
 
-def _random(shape: tuple[int, ...], dtype: str) -> jax.Array:
+def random_array(shape: tuple[int, ...], dtype: str) -> jax.Array:
     """Random data, because a GPU draws less power, and so runs faster, on constants."""
     real = np.finfo(dtype).dtype
     count = np.prod(shape) * np.dtype(dtype).itemsize // real.itemsize
@@ -145,7 +147,7 @@ def _random(shape: tuple[int, ...], dtype: str) -> jax.Array:
 @cache
 def copy_bandwidth() -> float:
     """Bytes read plus bytes written each second by a device-to-device copy of 1 GiB."""
-    x = _random((1 << 27,), "float64")
+    x = random_array((1 << 27,), "float64")
     return 2 * x.nbytes / time_together({"copy": jax_runner(jax.jit(jnp.copy), x)})["copy"]
 
 
@@ -153,6 +155,6 @@ def copy_bandwidth() -> float:
 def flop_rate(dtype: str) -> float:
     """Flops each second of cuBLAS on 4096 by 4096 matrices, at full precision."""
     side = 4096
-    x = _random((side, side), dtype)
+    x = random_array((side, side), dtype)
     runner = jax_runner(jax.jit(lambda x: tj.matmul(x, x, precision="highest")), x)
     return (8 if "complex" in dtype else 2) * side**3 / time_together({"gemm": runner})["gemm"]

@@ -1,6 +1,7 @@
 """Launches of the contraction kernels."""
 
 import struct
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from tenferro_jax._plan.contraction import direct
 from tenferro_jax._plan.contraction.shared_tiles import SharedTiles
 from tenferro_jax._plan.contraction.streamed import Streamed
 from tenferro_jax._plan.contraction.tiled import Tiled
+from tenferro_jax._plan.contraction.unstaged import Unstaged, sum_bytes
 from tenferro_jax._plan.contraction.warp_tile import WarpTiling
 from tenferro_jax._plan.mma import FMA, MmaAtom
 from tenferro_jax._plan.problem import LHS, OUT, RHS, Arithmetic, Contraction, Role
@@ -149,6 +151,47 @@ def streamed_launch(kernel: Streamed) -> Launch:
     memory = _shared_memory(kernel.target, roles.blocks_per_sm, pipelines.shared_bytes)
     parameters, grid = {**_PARAMETERS, "counters": "u32*"}, kernel.config.blocks(kernel.target)
     return instantiate("contraction/streamed.cuh", members, parameters, grid, **memory)
+
+
+@launch_of.register
+def unstaged_launch(kernel: Unstaged) -> Launch:
+    problem, config = kernel.problem, kernel.config
+    atom, counts, tiles, nesting, k_lanes = config.division
+
+    def of_tensor(tensor: int, **roles: Role) -> Members:
+        strides = [axis.strides[tensor] for axis in problem.axes]
+        return {
+            name: index_map(
+                tuple(Mode(i, problem.axes[i].extent) for i in config.walk.orders[x]), strides
+            )
+            for name, x in roles.items()
+        }
+
+    def of_tile(role: Role, unit: int) -> str:
+        layout = tuple(Mode(x, tiles[x]) for x in nesting if tiles[x] > 1)
+        return index_map(layout, [unit * (x is role) for x in Role])
+
+    members = {"kThreads": config.threads, **mma_members(problem.arithmetic, atom)}
+    for role, count in zip((Role.M, Role.N), counts, strict=True):
+        # Neighbouring threads take neighbouring positions.
+        step, unit = (tiles[role], 1) if atom == FMA else (atom.mn_lanes, atom.mn_lanes * count)
+        members[role.name] = f"Positions<{problem.sides[role]}, {step}, {count}>"
+        members[f"First{role.name}"] = of_tile(role, unit)
+    members |= {
+        "Batch": of_tile(Role.BATCH, 1),
+        "kTiles": prod(tiles),
+        "kTerms": problem.sides.k,
+        "kKLanes": k_lanes,
+        "kSlices": config.slices,
+        "kInFlight": config.in_flight,
+        "LhsMap": of_tensor(LHS, Batch=Role.BATCH, MN=Role.M, K=Role.K),
+        "RhsMap": of_tensor(RHS, Batch=Role.BATCH, MN=Role.N, K=Role.K),
+        "OutMap": of_tensor(OUT, Batch=Role.BATCH, M=Role.M, N=Role.N),
+    }
+    shared = (config.slices > 1) * config.threads * config.division.sums * sum_bytes(problem, atom)
+    return instantiate(
+        "contraction/unstaged.cuh", members, _PARAMETERS, config.blocks, shared_bytes=shared
+    )
 
 
 @launch_of.register

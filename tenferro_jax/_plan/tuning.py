@@ -1,7 +1,7 @@
 """The fitted constants of the cost models, which affect only speed. Each `Target` has one record.
 
 The defaults describe an H100, and serve the architectures that nobody has measured.
-`python -m benchmarks.cost_model` fits the first three models to a card. Times are in cycles.
+`python -m benchmarks.cost_model` fits the first four models to a card. Times are in cycles.
 """
 
 from typing import NamedTuple
@@ -71,6 +71,32 @@ class StreamedModel(NamedTuple):
     start_cycles: float = 2950.0
     waste: float = 0.635  # of memory traffic, relative to the tiled kernel's
     overlap: float = 3.26
+
+
+class UnstagedModel(NamedTuple):
+    """For contraction/unstaged.py."""
+
+    block: float = 17.6
+    # In the L1 cache, for each that an access of a warp touches:
+    line_cycles: float = 0.677
+    sector_cycles: float = 0.0255
+    missed_share: float = 0.0863  # how far a block's reads from L2 lie towards having no L1 at all
+    read_bytes_per_cycle: float = 79.7
+    written_bytes_per_cycle: float = 13.4
+    cached_speed_up: float = 2.82
+    fma_cycles: float = 0.524  # relative to the nominal rate
+    mma_cycles: float = 0.499
+    widening_cycles: float = 0.403
+    instructions_per_load: float = 2.57
+    instructions_per_k_axis: float = 8.55
+    instructions_per_axis: float = 1.14
+    instructions_per_sum: float = 9.75
+    start_latency: float = 377.0
+    memory_latency: float = 376.0
+    barrier: float = 417.0
+    waits_for_issue: float = 0.532
+    waits_for_arithmetic: float = 7.1
+    overlap: float = 1.42
 
 
 class SharedLaunchModel(NamedTuple):
@@ -165,6 +191,7 @@ class Tuning(NamedTuple):
     traffic: TrafficModel = TrafficModel()
     tiled: TiledModel = TiledModel()
     streamed: StreamedModel = StreamedModel()
+    unstaged: UnstagedModel = UnstagedModel()
     shared_launch: SharedLaunchModel = SharedLaunchModel()
     carried_batch: CarriedBatchModel = CarriedBatchModel()
     grouped: GroupedModel = GroupedModel()

@@ -15,6 +15,7 @@ from tenferro_jax._plan.contraction.choose import (
     plan_contraction,
     streamed_plan,
     tiled_plan,
+    unstaged_plan,
 )
 from tenferro_jax._plan.contraction.streamed import (
     WARP_ROLES,
@@ -23,6 +24,7 @@ from tenferro_jax._plan.contraction.streamed import (
     suits_streaming,
 )
 from tenferro_jax._plan.contraction.tiled import TiledConfig
+from tenferro_jax._plan.contraction.unstaged import unstaged_configs
 from tenferro_jax._plan.contraction.warp_tile import Widths, warp_tiling
 from tenferro_jax._plan.mma import DMMA_16X8X4
 from tenferro_jax._plan.permute import permute_step
@@ -115,7 +117,38 @@ def test_tiled_strategy(strategy, dtype):
     if "tensor cores" in wanted and DMMA_16X8X4 not in target.mma:
         pytest.skip("needs sm_90")
     case = Case(*shape, (dtype,) * 3, (True, False), scaling=2 * (dtype.itemsize == 8))
-    case.check(next(p for p in case.plans(target) if wanted in p.steps[0].kernel.strategy))
+    strategies = ((x, x.steps[0].kernel.strategy) for x in case.plans(target))
+    case.check(next(x for x, name in strategies if name.startswith("tiled") and wanted in name))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize(
+    ("unit", "k_lanes", "slices"),
+    [("scalar", 1, 1), ("scalar", 32, 2), ("tensor cores", 4, 1), ("tensor cores", 4, 4)],
+)
+def test_unstaged_strategy(unit, k_lanes, slices, dtype):
+    extents = {"b": 3, "i": 19, "j": 21, "k": 7, "l": 19}
+    case = Case("kibl,bjlk->jbi", extents, (dtype,) * 3, (True, False), 2 * (slices > 1))
+    *_, config = (
+        x
+        for x in unstaged_configs(case.problem, target_for(90))
+        if (x.division.atom.unit, x.division.k_lanes, x.slices) == (unit, k_lanes, slices)
+    )
+    case.check(unstaged_plan(case.problem, config, ("lhs", "rhs")))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("scaling", [0, 2])
+def test_odd_sides_are_padded_for_cublas(scaling, monkeypatch):
+    large = Case("ik,kj->ij", dict.fromkeys("ijk", 3611)).problem
+    assert plan_contraction(large, target_for(90)).steps[2].kernel.sizes == (3616, 3616, 3616, 1)
+
+    monkeypatch.setattr(cublas, "_SHORTEST_PADDED_SIDE", 1)
+    case = Case("kibl,bjlk->jbi", {"b": 2, "i": 35, "j": 21, "k": 7, "l": 9}, scaling=scaling)
+    problem, target = case.problem, current_target()
+    (layout,) = cublas.padded_layouts(problem, cublas.best_layout(problem, target))
+    case.check(cublas.gemm_plan(problem, layout, target, ("lhs", "rhs")))
 
 
 @pytest.mark.parametrize("capability", [80, 100])

@@ -160,6 +160,21 @@ TF_INLINE void accumulate(T& sum, T x) {
   }
 }
 
+template <class Real>
+TF_INLINE Complex<Real> shuffle(Complex<Real> x, u32 lane) {
+  return {shuffle(x.re, lane), shuffle(x.im, lane)};
+}
+
+// Over the lanes whose numbers differ in the bits from `First` to below `End`.
+template <u32 First, u32 End, class T>
+TF_INLINE T lanes_sum(T x) {
+#pragma unroll
+  for (u32 distance = First; distance < End; distance *= 2) {
+    accumulate(x, shuffle(x, threadIdx.x % 32 ^ distance));
+  }
+  return x;
+}
+
 // The zero whose addition changes nothing, not even the sign of another zero.
 template <class T>
 TF_INLINE T negative_zero() {

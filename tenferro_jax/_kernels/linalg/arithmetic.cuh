@@ -91,21 +91,6 @@ TF_INLINE Polar<T> polar(T x) {
   }
 }
 
-template <class Real>
-TF_INLINE Complex<Real> shuffle(Complex<Real> x, u32 lane) {
-  return {shuffle(x.re, lane), shuffle(x.im, lane)};
-}
-
-// Over the lanes whose numbers differ in the bits from `First` to below `End`.
-template <u32 First, u32 End, class T>
-TF_INLINE T lanes_sum(T x) {
-#pragma unroll
-  for (u32 distance = First; distance < End; distance *= 2) {
-    accumulate(x, shuffle(x, threadIdx.x % 32 ^ distance));
-  }
-  return x;
-}
-
 // Over the 16 lanes of a half-warp, each of which gets the result. The whole warp must call it.
 template <class T, class Combine>
 TF_INLINE T half_warp_reduce(T x, Combine combine) {

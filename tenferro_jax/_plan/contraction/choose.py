@@ -9,7 +9,7 @@ import numpy as np
 
 from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.contraction import cublas, eager, tiled
-from tenferro_jax._plan.contraction.direct import EmptySum, direct_kernel, is_small
+from tenferro_jax._plan.contraction.direct import EmptySum, direct_kernel, is_small, takes_direct
 from tenferro_jax._plan.contraction.real import complex_tf32, emulated, three_products
 from tenferro_jax._plan.contraction.roofline import roofline, roofline_of
 from tenferro_jax._plan.contraction.streamed import (
@@ -17,6 +17,13 @@ from tenferro_jax._plan.contraction.streamed import (
     streamed_configs,
     streamed_kernel,
     suits_streaming,
+)
+from tenferro_jax._plan.contraction.unstaged import (
+    Unstaged,
+    UnstagedConfig,
+    suits_unstaged,
+    unstaged_configs,
+    unstaged_seconds,
 )
 from tenferro_jax._plan.contraction.warp_tile import tiled_atom
 from tenferro_jax._plan.problem import (
@@ -52,7 +59,7 @@ def plan_contraction(problem: Contraction, target: Target) -> Plan:
         return Plan((_empty_sum(problem),))
     if (choice := _eager_choice(problem, target)) and choice.layout:
         return eager.eager_gemm_plan(problem, choice.layout, target)
-    if choice or is_small(problem):
+    if choice or takes_direct(problem):
         return Plan(_final_steps(problem, direct_kernel(problem, target), ("lhs", "rhs")))
     if plan := _fastest_that_fits(candidates(problem, target)):
         return plan
@@ -69,16 +76,16 @@ def _fastest_that_fits(options: Iterable[Candidate]) -> Plan | None:
 
 @planned.latest(4096)
 def estimated_seconds(problem: Contraction, target: Target) -> float:
-    """For a contraction that is not empty. Networks ask often, so streamed.cuh is left out."""
+    """For a contraction that is not empty. Networks ask often, so the search is short."""
     if is_small(problem):
         return LAUNCH_SECONDS
     if choice := _eager_choice(problem, target):
         return choice.seconds
-    fastest = min(candidate.seconds for candidate in candidates(problem, target, streams=False))
+    fastest = min(candidate.seconds for candidate in candidates(problem, target, is_thorough=False))
     return fastest + eager.COMPILE_PRICE * problem.arithmetic.is_eager
 
 
-def candidates(problem: Contraction, target: Target, streams: bool = True) -> list[Candidate]:
+def candidates(problem: Contraction, target: Target, is_thorough: bool = True) -> list[Candidate]:
     """Every specialised way to run a contraction that is not empty."""
     problem, names = _with_m_longer(problem)
     found = _as_real_matrices(problem, target, names)
@@ -86,14 +93,21 @@ def candidates(problem: Contraction, target: Target, streams: bool = True) -> li
         layout = cublas.best_layout(problem, target)
         needs_temporaries = not all(layout.in_place)
         if not (needs_temporaries and _is_memory_bound(problem, target)):
-            seconds = cublas.gemm_seconds(problem, layout, target)
-            found += [Candidate(seconds, partial(cublas.gemm_plan, problem, layout, target, names))]
+            found += [
+                Candidate(
+                    cublas.gemm_seconds(problem, x, target),
+                    partial(cublas.gemm_plan, problem, x, target, names),
+                )
+                for x in (layout, *cublas.padded_layouts(problem, layout))
+            ]
             if not needs_temporaries and cublas.shortest_side(problem) >= _LARGE_MATRIX_SIDE:
                 return found
 
     found += _tiled(problem, tiled.tiled_configs(problem, target), target, names)
+    if is_thorough and suits_unstaged(problem):
+        found += _unstaged(problem, target, names)
     best = min(candidate.seconds for candidate in found)
-    if streams and suits_streaming(problem, target) and _leaves_room(problem, best, target):
+    if is_thorough and suits_streaming(problem, target) and _leaves_room(problem, best, target):
         for config, seconds in streamed_configs(problem, target).items():
             found += [Candidate(seconds, partial(streamed_plan, problem, config, target, names))]
     return found
@@ -123,6 +137,8 @@ def temporary_bytes(sides: Sides, dtype: np.dtype, compute: ComputeType, target:
         return emulated.workspace_bytes(sides, dtype, compute, target)
     if three_products.suits(sides, dtype, compute, target):
         return (lhs + rhs + out) * 3 // 2
+    if cublas.gains_by_padding(sides, dtype):
+        return (lhs + rhs + out) * 9 // 8
     # Small factors that a network fuses can become large enough to emulate.
     return (lhs + rhs) * 3 // 2 + out if compute.for_result(dtype).is_emulated else 0
 
@@ -171,6 +187,13 @@ def _tiled(
     ]
 
 
+def _unstaged(problem: Contraction, target: Target, names: Sequence[str]) -> list[Candidate]:
+    return [
+        Candidate(unstaged_seconds(problem, x, target), partial(unstaged_plan, problem, x, names))
+        for x in unstaged_configs(problem, target)
+    ]
+
+
 def _leaves_room(problem: Contraction, seconds: float, target: Target) -> bool:
     """Whether a plan that takes so long is worth a search for a streamed one."""
     return seconds > max(_SHORTEST_STREAMED, _NEAR_ROOFLINE * max(roofline_of(problem, target)))
@@ -212,11 +235,12 @@ def tiled_plan(
     if not kernel.blocks_per_sm:
         return None
     partials = Buffer("partials", total.sizes[LHS], total.arithmetic.dtypes[LHS])
+    reads, adding = ("partials", "one"), None
+    if suits_unstaged(problem) and suits_unstaged(total) and not problem.arithmetic.is_eager:
+        adding = _fastest_that_fits(_unstaged(total, target, reads))  # it is a large share here
+    last = adding.steps if adding else _final_steps(total, direct_kernel(total, target), reads)
     return Plan(
-        (
-            Step(kernel, (*names, None, None), (partials,)),
-            *_final_steps(total, direct_kernel(total, target), ("partials", "one")),
-        ),
+        (Step(kernel, (*names, None, None), (partials,)), *last),
         (Constant("one", 1, total.arithmetic.dtypes[RHS]),),
     )
 
@@ -241,6 +265,10 @@ def _split_along_k(problem: Contraction, split_k: int) -> tuple[Contraction, Con
         Contraction(tuple(part_axes), (problem.sizes[LHS], problem.sizes[RHS], size), one_split),
         Contraction(merge_axes(total_axes), (split_k * size, 1, problem.sizes[OUT]), adding),
     )
+
+
+def unstaged_plan(problem: Contraction, config: UnstagedConfig, names: Sequence[str]) -> Plan:
+    return Plan(_final_steps(problem, Unstaged(problem, config), names))
 
 
 def streamed_plan(

@@ -1,16 +1,17 @@
 """Planning a contraction as one cuBLAS GEMM, permuting the tensors that it cannot take."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import pairwise, product
+from math import prod
 
 import numpy as np
 
 from tenferro_jax._plan.contraction.roofline import roofline_of
 from tenferro_jax._plan.elementwise.loop import LoopBuilder, load
 from tenferro_jax._plan.elementwise.map import map_steps
-from tenferro_jax._plan.permute import permute_seconds, permute_step
+from tenferro_jax._plan.permute import permute_kernel, permute_seconds, permute_step
 from tenferro_jax._plan.problem import (
     LHS,
     OUT,
@@ -22,6 +23,7 @@ from tenferro_jax._plan.problem import (
     ContractionKernel,
     Permutation,
     Role,
+    Sides,
     merge_axes,
 )
 from tenferro_jax._plan.shapes import round_up
@@ -39,6 +41,8 @@ _UNALIGNED_SLOWDOWN = 1.3  # where rows do not start on 16 bytes
 _UNALIGNED_HALF_SLOWDOWN = 3  # an estimate; the fast kernels need such rows
 _COMPLEX_TF32_SLOWDOWN = 1.5  # against the target's rate, as on an H100 at 4096
 _SHARE_OF_BANDWIDTH = 0.85
+_PADDING, _SHORTEST_PADDED_SIDE = 16, 256
+_MOST_PADDED_BYTES = 4 * KIB**3  # past this the memory is worth more than the time
 
 Orders = Mapping[Role, Sequence[int]]  # the axes that make up each side, innermost first
 Strides = dict[Role, int]
@@ -76,6 +80,11 @@ class GemmLayout:
     orders: Orders
     m_side: Role  # the side that is contiguous in the result
     in_place: tuple[Strides | None, ...]  # None for a tensor that must be permuted
+    padding: int = 1  # a multiple to which the copies' sides are filled up; then all are copies
+
+    def sides(self, problem: Contraction) -> Sides:
+        batch, *others = problem.sides
+        return Sides(batch, *(round_up(side, self.padding) for side in others))
 
 
 def shortest_side(problem: Contraction) -> int:
@@ -168,17 +177,36 @@ def best_layout(problem: Contraction, target: Target) -> GemmLayout:
     return min(layouts, key=lambda layout: _permuting_seconds(problem, layout, target))
 
 
+def gains_by_padding(sides: Sides, dtype: np.dtype) -> bool:
+    """cuBLAS's fast float64 kernels need even sides. The other types hardly mind."""
+    batch, m, n, k = sides
+    return (
+        dtype == np.float64
+        and any(side % 2 for side in (m, n, k))
+        and min(m, n, k) >= _SHORTEST_PADDED_SIDE
+        and batch * (m * k + k * n + m * n) * dtype.itemsize <= _MOST_PADDED_BYTES
+    )
+
+
+def padded_layouts(problem: Contraction, layout: GemmLayout) -> Iterator[GemmLayout]:
+    if gains_by_padding(problem.sides, problem.arithmetic.dtypes[OUT]):
+        yield replace(layout, in_place=(None,) * 3, padding=_PADDING)
+
+
 def gemm_seconds(problem: Contraction, layout: GemmLayout, target: Target) -> float:
-    return product_seconds(problem, target) + _permuting_seconds(problem, layout, target)
+    is_padded = layout.padding > 1
+    zeroing = is_padded * sum(problem.tensor_bytes[:OUT]) / target.bandwidth
+    copying = zeroing + _permuting_seconds(problem, layout, target)
+    return product_seconds(problem, target, is_padded) + copying
 
 
-def product_seconds(problem: Contraction, target: Target) -> float:
+def product_seconds(problem: Contraction, target: Target, is_padded: bool = False) -> float:
     """Of the GEMM alone."""
     _, m, n, k = problem.sides
     # cuBLAS works on large tiles, and each takes a while to start and to write.
     start_up = 48 if problem.arithmetic.dtypes[OUT] == np.float64 else 24  # as a length of K
     padding = round_up(m, 64) / m * round_up(n, 32) / n * (round_up(k, 16) + start_up) / k
-    if any(side * problem.itemsize(LHS) % 16 for side in (m, n, k)):
+    if not is_padded and any(side * problem.itemsize(LHS) % 16 for side in (m, n, k)):
         if problem.arithmetic.multiplies_halves:
             padding *= _UNALIGNED_HALF_SLOWDOWN
         elif problem.arithmetic.dtypes[OUT].kind == "f":
@@ -218,8 +246,21 @@ def _packed(
     for role in (inner, outer, Role.BATCH):
         strides[role] = stride
         axes += laid_out(problem, tensor, layout.orders[role], stride)
-        stride *= problem.sides[role]
+        stride *= layout.sides(problem)[role]
     return strides, merge_axes(axes)
+
+
+def _packing(
+    problem: Contraction, tensor: int, layout: GemmLayout, moved: Permutation, source: str
+) -> Step:
+    """An operand's padding is zero, since it takes part in the sums."""
+    sides = layout.sides(problem)
+    size, is_zeroed = prod(sides[x] for x in ROLES_IN[tensor]), tensor != OUT and layout.padding > 1
+    return Step(
+        permute_kernel(moved),
+        (source,),
+        (Buffer(f"packed {source}", size, moved.dtype, is_zeroed),),
+    )
 
 
 def _widening(scalars: Sequence[Buffer]) -> tuple[Step, ...]:
@@ -247,7 +288,7 @@ def gemm_plan(
         if strides is None:
             strides, axes = _packed(problem, tensor, layout)
             packing = Permutation(axes, arithmetic.dtypes[tensor], conjugate)
-            steps.append(permute_step(packing, name, f"packed {name}"))
+            steps.append(_packing(problem, tensor, layout, packing, name))
             name, conjugate = steps[-1].writes[0].name, False
         transposed = strides[_untransposed_inner(tensor, layout.m_side)] != 1
         reads.append(name)
@@ -260,14 +301,14 @@ def gemm_plan(
     if strides is None:
         strides, axes = _packed(problem, OUT, layout)
         if into:
-            steps.append(permute_step(Permutation(axes, dtype), into, "packed into"))
+            steps.append(_packing(problem, OUT, layout, Permutation(axes, dtype), into))
             into = "packed into"
         backwards = merge_axes(Axis(extent, pair[::-1]) for extent, pair in axes)
         unpack = [permute_step(Permutation(backwards, dtype), "product", "result")]
     leading.append(strides[side_of(b)])
     batch_strides.append(strides[Role.BATCH])
 
-    sides = problem.sides
+    sides = layout.sides(problem)
     sizes = sides[side_of(a)], sides[side_of(b)], sides.k, sides.batch
     tf32 = arithmetic.compute == TF32 and target.tf32_rate > 0 and not arithmetic.multiplies_halves
     kernel = Gemm(problem, sizes, tuple(operations), tuple(leading), tuple(batch_strides), tf32)
@@ -279,6 +320,6 @@ def gemm_plan(
             scalars = steps[-1].writes
         reads += [scalar.name for scalar in scalars]
         constants = () if arithmetic.accumulates else (Constant("beta", 0, dtype),)
-    out = Buffer("product" if unpack else "result", problem.sizes[OUT], dtype)
+    out = Buffer("product" if unpack else "result", sides.batch * sides.m * sides.n, dtype)
     gemm = Step(kernel, tuple(reads), (out, scratch(target)), into)
     return Plan((*steps, gemm, *unpack), constants)

@@ -3,9 +3,10 @@
 import struct
 from dataclasses import dataclass
 
+from tenferro_jax._plan.contraction.unstaged import suits_unstaged
 from tenferro_jax._plan.problem import LHS, OUT, RHS, Axis, Contraction, ContractionKernel, Role
 from tenferro_jax._plan.shapes import ceil_div
-from tenferro_jax._plan.target import Target
+from tenferro_jax._plan.target import KIB, Target
 from tenferro_jax._plan.tiling.tiles import memory_order
 
 THREADS = 256
@@ -15,6 +16,8 @@ PACKED_AXIS = struct.Struct("<Q5I4x")  # DirectAxis in direct_axis.cuh
 _MOST_PRODUCTS = 1 << 21
 _MOST_OUTPUTS = 1 << 17
 _MOST_TERMS = 1 << 13
+# Under `jit` that holds sooner. It saves a microsecond at any size, but tiny shapes are many.
+_MOST_BYTES_UNDER_JIT = 64 * KIB
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,14 @@ def is_small(problem: Contraction) -> bool:
         and terms <= _MOST_TERMS
         and outputs * terms <= _MOST_PRODUCTS
         and max(problem.sizes[LHS], problem.sizes[RHS]) < 1 << 32  # the kernel's offsets
+    )
+
+
+def takes_direct(problem: Contraction) -> bool:
+    """For a launch of its own."""
+    is_tiny = problem.bytes <= _MOST_BYTES_UNDER_JIT
+    return is_small(problem) and (
+        is_tiny or problem.arithmetic.is_eager or not suits_unstaged(problem)
     )
 
 
