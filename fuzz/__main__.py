@@ -15,7 +15,15 @@ from math import inf
 from textwrap import indent
 
 from fuzz.architectures import can_run
-from fuzz.trial import Outcome, accelerated_trial, eager_trial, loss_trial, matrix_trial, trial
+from fuzz.trial import (
+    Outcome,
+    accelerated_trial,
+    eager_trial,
+    fermion_trial,
+    loss_trial,
+    matrix_trial,
+    trial,
+)
 from tenferro_jax._runtime.device import local_capability
 
 _PROGRAMS_PER_SEED = 1_000_000
@@ -23,6 +31,7 @@ _SECONDS_PER_PROGRAM = 90  # after which its process counts as hung or dead
 _GRACE_SECONDS = 10
 _TRIALS = {
     "eager": eager_trial,
+    "fermions": fermion_trial,
     "accelerate": accelerated_trial,
     "losses": loss_trial,
     "matrices": matrix_trial,
@@ -46,6 +55,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--workers", type=whole_number, default=0, help="processes (default: one for each core)")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--eager", action="store_true", help="draw chains of eager calls on block tensors")
+    add("--fermions", action="store_true", help="draw fermionic expressions, beside symmray's")
     add("--accelerate", action="store_true", help="draw jax.numpy programs on hard matrices")
     add("--losses", action="store_true", help="draw derivatives at ties, zeros and the like")
     add(

@@ -15,6 +15,7 @@ from fuzz.accuracy import fault_in_factors
 from fuzz.architectures import draw_capability, launching_as_planned, planning_for
 from fuzz.compare import fault_in, without_overflow
 from fuzz.eager import check_chain
+from fuzz.fermions import check_fermions
 from fuzz.losses import check_loss
 from fuzz.lowered import kernels_in
 from fuzz.matrices import Problem, draw_problem
@@ -102,6 +103,13 @@ def matrix_trial(outcome: Outcome) -> Iterator[Outcome]:
 def eager_trial(outcome: Outcome) -> Iterator[Outcome]:
     with launching_as_planned():
         text, fault = check_chain(outcome.number)
+    yield outcome._replace(text=text, fault=fault)
+
+
+@_trial
+def fermion_trial(outcome: Outcome) -> Iterator[Outcome]:
+    with launching_as_planned():
+        text, fault = check_fermions(outcome.number)
     yield outcome._replace(text=text, fault=fault)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.support import ROOT
 
 PARTS = "suite", "sanitizer", "fuzzers"
-FUZZERS = "", "--matrices", "--eager", "--accelerate", "--losses"
+FUZZERS = "", "--matrices", "--eager", "--fermions", "--accelerate", "--losses"
 SHARDS = 2  # for each of the sanitizer's tools
 LIMIT_SECONDS = 900  # after which a part counts as hung
 

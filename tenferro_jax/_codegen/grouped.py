@@ -36,13 +36,25 @@ def shape_members(shape: TileShape, arithmetic: Arithmetic, k_major: tuple[bool,
 
 @launch_of.register
 def grouped_launch(kernel: Grouped) -> Launch:
-    launch = _grouped(kernel.arithmetic, kernel.k_major, kernel.family, kernel.atom, kernel.buffers)
+    launch = _grouped(
+        kernel.arithmetic,
+        kernel.k_major,
+        kernel.family,
+        kernel.atom,
+        kernel.is_signed,
+        kernel.buffers,
+    )
     return launch.sized(kernel.tiles)
 
 
 @cache
 def _grouped(
-    arithmetic: Arithmetic, k_major: tuple[bool, bool], family: Family, atom: MmaAtom, buffers: int
+    arithmetic: Arithmetic,
+    k_major: tuple[bool, bool],
+    family: Family,
+    atom: MmaAtom,
+    is_signed: bool,
+    buffers: int,
 ) -> Launch:
     shapes, blocks_per_sm = family
     named = {f"Shape{i}": shape_members(x, arithmetic, k_major) for i, x in enumerate(shapes)}
@@ -51,6 +63,7 @@ def _grouped(
         **mma_members(arithmetic, atom),
         **named,
         "Shapes": f"TileShapes<{', '.join(named)}>",
+        "kIsSigned": is_signed,
         "kBuffers": buffers,
         "Buffers": "BufferList<kBuffers>",
     }
@@ -70,15 +83,17 @@ def _grouped(
 
 @launch_of.register
 def move_blocks_launch(kernel: MoveBlocks) -> Launch:
-    return _move_blocks(kernel.dtype, kernel.is_weighted, kernel.buffers).sized(kernel.blocks)
+    launch = _move_blocks(kernel.dtype, kernel.is_weighted, kernel.adds, kernel.buffers)
+    return launch.sized(kernel.blocks)
 
 
 @cache
-def _move_blocks(dtype: np.dtype, is_weighted: bool, buffers: int) -> Launch:
+def _move_blocks(dtype: np.dtype, is_weighted: bool, adds: bool, buffers: int) -> Launch:
     members: Members = {
         "kThreads": THREADS,
         "kStrand": STRAND,
         "kIsWeighted": is_weighted,
+        "kAdds": adds,
         "Element": storage_type(dtype),
         **({"Real": storage_type(real_dtype(dtype))} if is_weighted else {}),
         "Buffers": f"BufferList<{buffers}>",

@@ -11,9 +11,10 @@ from tenferro_jax._ops.core.eager import is_under_transform
 from tenferro_jax.krylov._bases import Basis, JaxBasis, NumPyBasis, StreamBasis
 from tenferro_jax.sparse._allowed import whole_structure
 from tenferro_jax.sparse._charges import structure_of_sum
+from tenferro_jax.sparse._operators import values_of
 from tenferro_jax.sparse._run import HOST, TRACED, runner_for
 from tenferro_jax.sparse._run.session import SessionRunner
-from tenferro_jax.sparse._tensor import BlockTensor, tensor_of, values_of
+from tenferro_jax.sparse._tensor import BlockTensor, tensor_of
 
 
 class Space(Protocol):

@@ -7,17 +7,10 @@ import numpy as np
 
 from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.tables import Table, distinct_rows, join, positions_among
-from tenferro_jax.sparse._legs import ChargeRule, Leg, flows_of
+from tenferro_jax.sparse._legs import ChargeRule, Leg, flows_of, shared_symmetry, symmetry_of
+from tenferro_jax.sparse._sectors import Sectors
 from tenferro_jax.sparse._structure import Structure, check_block_count
-from tenferro_jax.sparse._symmetry import (
-    Charge,
-    Flow,
-    Symmetry,
-    moduli,
-    parse_charge,
-    reduced,
-    total_charge,
-)
+from tenferro_jax.sparse._symmetry import Charge, Flow, Symmetry, parse_symmetry
 
 _OP = "sparse.structure"
 _MOST_SUMS = 1 << 24  # of the charges that some legs can reach, with those of one more
@@ -30,15 +23,16 @@ def structure(legs: Sequence[Leg], charge: Any = 0) -> Structure:
     """
     if not isinstance(legs, Sequence) or not all(isinstance(leg, Leg) for leg in legs):
         raise TypeError(f"{_OP}: legs must be a list of sparse.Leg, got {legs!r}")
-    symmetry = legs[0].symmetry if legs else "U1"
-    if others := [leg.symmetry for leg in legs if leg.symmetry != symmetry]:
-        raise ValueError(
-            f"{_OP}: the legs must share a symmetry, got {symmetry!r} and {others[0]!r}"
-        )
-    if type(charge) is int and charge == 0:
-        charge = total_charge(symmetry)
-    charge = parse_charge(_OP, "charge", symmetry, charge)
+    symmetries = list(map(symmetry_of, legs)) or [parse_symmetry(_OP, "U1")]
+    symmetry = shared_symmetry(_OP, "legs", symmetries)
+    charge = symmetry.parse_charge(_OP, "charge", charge, may_be_zero=True)
     return whole_structure(ChargeRule(symmetry, tuple(legs), charge))
+
+
+def every_sector(sectors: Sectors, bond_symmetry: Symmetry | None) -> Structure:
+    """Of a vector of bare labels."""
+    indices = Table(np.arange(len(sectors))[:, None])
+    return Structure((sectors,), indices, None, sectors.total, bond_symmetry)
 
 
 @planned
@@ -50,7 +44,7 @@ def whole_structure(rule: ChargeRule) -> Structure:
 def _allowed(symmetry: Symmetry, legs: tuple[Flow, ...], charge: Charge) -> Table:
     """It counts the keys before it lists any, and then follows only those that can be completed."""
     if not legs:
-        return Table(np.zeros((int(charge == total_charge(symmetry)), 0)))
+        return Table(np.zeros((int(charge == symmetry.neutral), 0)))
     total = np.reshape(charge, (1, -1))
     flows = [leg.array(symmetry) for leg in legs]
     candidates = _within_reach(symmetry, flows, total)
@@ -66,10 +60,10 @@ def _allowed(symmetry: Symmetry, legs: tuple[Flow, ...], charge: Charge) -> Tabl
                 f"have to be tried, and the limit is {_MOST_SUMS:,}. Use fewer sectors."
             )
         shape = len(sums), len(steps)
-        following = reduced(symmetry, sums[:, None] + steps).reshape(count, total.size)
+        following = symmetry.fuse(sums[:, None], steps).reshape(count, total.size)
         sums, numbers = distinct_rows(following)
         successors.append(numbers.reshape(shape))
-    closing = positions_among(reduced(symmetry, total - sums), reduced(symmetry, flows[last]))
+    closing = positions_among(symmetry.fuse(total, symmetry.dual(sums)), flows[last])
 
     ways = [1.0 * (closing >= 0)]  # to complete a key from each sum
     for after in reversed(successors):
@@ -96,7 +90,8 @@ def _within_reach(
     if not all(map(len, flows)):
         return [np.arange(0)] * len(flows)
     lows, highs = [x.min(axis=0) for x in flows], [x.max(axis=0) for x in flows]
-    most, least, is_cyclic = total - sum(lows), total - sum(highs), np.array(moduli(symmetry)) > 0
+    most, least = total - sum(lows), total - sum(highs)
+    is_cyclic = np.array([not group.is_additive for group in symmetry.groups])
     return [
         np.flatnonzero(((x - low <= most) & (x - high >= least) | is_cyclic).all(axis=1))
         for x, low, high in zip(flows, lows, highs, strict=True)

@@ -9,10 +9,16 @@ import numpy as np
 from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.problem import Labels
 from tenferro_jax._plan.tables import Table, distinct_rows
-from tenferro_jax.sparse._legs import ChargeRule, Leg, are_duals, leg_of, sectors_of
+from tenferro_jax.sparse._legs import (
+    ChargeRule,
+    Leg,
+    are_duals,
+    leg_of,
+    sectors_of,
+    shared_symmetry,
+)
 from tenferro_jax.sparse._sectors import Sectors, merged_sectors
 from tenferro_jax.sparse._structure import Structure
-from tenferro_jax.sparse._symmetry import total_charge
 
 _SECTOR_ADVICE = (
     " If they differ only in sectors that hold no block, as symmray's may, give both tensors the "
@@ -60,7 +66,8 @@ def structure_of_sum(op: str, a: Structure, b: Structure, any_charges: bool = Fa
     if a == b:
         return a
     axes = common_axes(op, a, b)
-    union = Structure(axes, _united(a.indices_in(axes), b.indices_in(axes)))
+    indices = _united(a.indices_in(axes), b.indices_in(axes))
+    union = Structure(axes, indices, bond_symmetry=a.bond_symmetry or b.bond_symmetry)
     if any_charges and a.rule and b.rule:
         b = b.under(replace(b.rule, charge=a.rule.charge))
     return union.under(_rule_of_sum(op, a, b, union))
@@ -77,7 +84,14 @@ def _rule_of_sum(
     """Bare labels take the other tensor's legs, if those allow their blocks."""
     a, b = first.rule, second.rule
     if a is None or b is None:
-        return rule if (rule := a or b) and _obeys(union, rule) else None
+        if (rule := a or b) is None or _obeys(union, rule):
+            return rule
+        if rule.symmetry.fermionic:
+            raise ValueError(
+                f"{op}: the tensor of bare labels has blocks that the other's fermionic legs forbid"
+            )
+        return None
+    shared_symmetry(op, "tensors", [a.symmetry, b.symmetry])
     advice = _GRADIENT_ADVICE * (a == b.conjugated())
     differences = [
         f"axis {axis} is {x} in the first and {y} in the second.{advice or _advice(x, y)}"
@@ -98,8 +112,10 @@ def check_projection(op: str, source: Structure, result: Structure) -> None:
     a, b = source.rule, result.rule
     if a is None or b is None or a == b or len(a.legs) != len(b.legs):
         return
+    if a.symmetry.fermionic or b.symmetry.fermionic:
+        shared_symmetry(op, "tensor and the structure", [a.symmetry, b.symmetry])
     if a.symmetry == b.symmetry:
-        legs = (leg_of(x, y.dual, y.symmetry) for x, y in zip(source.axes, b.legs, strict=True))
+        legs = (leg_of(x, y.dual, b.symmetry) for x, y in zip(source.axes, b.legs, strict=True))
         if replace(b, legs=tuple(legs)).allows(source.indices.values).all():
             return
     elif set(source.keys) <= set(result.keys):
@@ -118,14 +134,28 @@ def rule_of_product(
 
     A vector of bare labels, such as singular values, only scales the leg that has its label.
     """
-    rules = [x.rule for x in structures.values() if x.rule]
-    if not rules or any(len(x.axes) > 1 and not x.rule for x in structures.values()):
+    rules = {name: x.rule for name, x in structures.items() if x.rule}
+    if not rules:
         return None
-    symmetry = rules[0].symmetry
-    if others := [rule.symmetry for rule in rules if rule.symmetry != symmetry]:
-        raise ValueError(
-            f"{op}: the tensors must share a symmetry, got {symmetry} and {others[0]}."
-        )
+    rule = _rule_of_network(op, structures, terms, output)
+    for name, own in rules.items():
+        own.check_even(op, name)
+        if rule is None and own.symmetry.fermionic:
+            raise ValueError(
+                f"{op}: {name} has fermionic legs, so each subscript must join two legs or pass "
+                "one on, and only vectors that scale a leg may have bare labels. Use jax.vmap for "
+                "a batch, and sparse.product_state to pick a leg's value."
+            )
+    return rule
+
+
+def _rule_of_network(
+    op: str, structures: Mapping[str, Structure], terms: Sequence[Labels], output: Labels
+) -> ChargeRule | None:
+    if any(len(x.axes) > 1 and not x.rule for x in structures.values()):
+        return None
+    rules = [x.rule for x in structures.values() if x.rule]
+    symmetry = shared_symmetry(op, "tensors", [rule.symmetry for rule in rules])
 
     ends: dict[int, list[tuple[str, Leg]]] = defaultdict(list)
     weights: list[tuple[int, Sectors]] = []
@@ -146,5 +176,5 @@ def rule_of_product(
     for label, sectors in weights:
         if label not in ends or not set(sectors) <= set(sectors_of(ends[label][0][1])):
             return None
-    charge = total_charge(symmetry, [rule.charge for rule in rules])
+    charge = symmetry.total(*[rule.charge for rule in rules])
     return ChargeRule(symmetry, tuple(ends[label][0][1] for label in output), charge)

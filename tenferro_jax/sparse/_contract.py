@@ -14,6 +14,8 @@ from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.problem import FULL, LHS, RHS
 from tenferro_jax._plan.shapes import check_ordered
 from tenferro_jax.sparse._buffers.arithmetic import check_promotion
+from tenferro_jax.sparse._buffers.owing import without_signs
+from tenferro_jax.sparse._operators import values_of
 from tenferro_jax.sparse._plan.network import (
     Subscripts,
     operand_names,
@@ -24,7 +26,7 @@ from tenferro_jax.sparse._plan.network import (
 from tenferro_jax.sparse._plan.vectors import plan_vdot
 from tenferro_jax.sparse._run import run, run_on, runner_for
 from tenferro_jax.sparse._run.values import scalar_for_jax
-from tenferro_jax.sparse._tensor import BlockTensor, tensor_of, values_of
+from tenferro_jax.sparse._tensor import BlockTensor, tensor_of
 
 
 def einsum(
@@ -92,7 +94,7 @@ def transpose(x: BlockTensor, axes: Sequence[int] | None = None) -> BlockTensor:
 
 
 def vdot(a: BlockTensor, b: BlockTensor) -> jax.Array:
-    """The sum of `conj(a) * b`, as a scalar array."""
+    """The sum of `conj(a) * b` over the entries, with no fermionic sign, as a scalar array."""
     op = "sparse.vdot"
     operands = values_of(op, "a", a), values_of(op, "b", b)
     check_promotion(*operands)
@@ -128,7 +130,8 @@ def _contract(
         optimize = tuple(map(tuple, optimize))
     elif not isinstance(optimize, str | bool):
         optimize = path_by(optimize, subscripts, structures)
-    runner = runner_for(*operands)
-    arguments = runner.model, subscripts, optimize, *structures
-    structure, (values,) = run_on(runner, plan_einsum, arguments, operands)
+    unsigned, owed = zip(*map(without_signs, operands), strict=True)
+    runner = runner_for(*unsigned)
+    arguments = runner.model, subscripts, optimize, owed, *structures
+    structure, (values,) = run_on(runner, plan_einsum, arguments, unsigned)
     return tensor_of(values, structure)

@@ -1,4 +1,4 @@
-"""Legs with abelian charges, and the rule that says which blocks they allow.
+"""Legs with charges, and the rule that says which blocks they allow.
 
 Pickles of earlier releases name the classes here, so they must stay in this module.
 """
@@ -14,15 +14,7 @@ from tenferro_jax._ops.core.arguments import flag, whole_number
 from tenferro_jax._plan.tables import LARGEST_OFFSET, Table
 from tenferro_jax.sparse._pickling import fields_of, public, state_of
 from tenferro_jax.sparse._sectors import Sectors
-from tenferro_jax.sparse._symmetry import (
-    Charge,
-    Flow,
-    Symmetry,
-    fused_charges,
-    parse_charge,
-    parse_symmetry,
-    total_charge,
-)
+from tenferro_jax.sparse._symmetry import Charge, Flow, Symmetry, fused_charges, parse_symmetry
 
 
 class LegParts(NamedTuple):
@@ -42,22 +34,28 @@ class Leg:
         sectors: `{charge: size}`. The dense axis has them in ascending order.
         dual: whether its charge counts negatively in a block's total.
         symmetry: "U1", "Z2", "Z3", ..., or a tuple of these, whose charges are tuples.
+        fermionic: whether odd charges anticommute. For a tuple of groups it may say which of them
+            count; the parity is that of their charges' sum.
     """
 
     _sectors: Sectors
     dual: bool
-    symmetry: Symmetry
+    _symmetry: Symmetry
     _fusion: LegParts | None
 
     def __init__(
-        self, sectors: Mapping[Any, int], dual: bool = False, symmetry: str | Sequence[str] = "U1"
+        self,
+        sectors: Mapping[Any, int],
+        dual: bool = False,
+        symmetry: str | Sequence[str] = "U1",
+        fermionic: bool | Sequence[bool] = False,
     ) -> None:
         op = "sparse.Leg"
         if not isinstance(sectors, Mapping):
             raise TypeError(f"{op}: sectors must be a {{charge: size}}, got {sectors!r}")
-        group = parse_symmetry(op, symmetry)
+        group = parse_symmetry(op, symmetry, fermionic)
         sizes = {
-            parse_charge(op, "a charge", group, q): whole_number(f"{op}: the size of {q!r}", size)
+            group.parse_charge(op, "a charge", q): whole_number(f"{op}: the size of {q!r}", size)
             for q, size in sectors.items()
         }
         if sum(sizes.values()) > LARGEST_OFFSET:
@@ -71,7 +69,16 @@ class Leg:
 
     @property
     def size(self) -> int:
-        return self._sectors.total
+        return sum([size * self._symmetry.dimension(q) for q, size in self._sectors])
+
+    @property
+    def symmetry(self) -> str | tuple[str, ...]:
+        return self._symmetry.name
+
+    @property
+    def fermionic(self) -> bool | tuple[bool, ...]:
+        """A tuple only if some groups count and others do not."""
+        return self._symmetry.fermionic
 
     @property
     def parts(self) -> tuple["Leg", ...] | None:
@@ -87,37 +94,53 @@ class Leg:
         fusion = self._fusion
         if fusion:
             fusion = fusion._replace(parts=tuple(part.conj() for part in fusion.parts))
-        result = leg_of(self._sectors, not self.dual, self.symmetry, fusion)
+        result = leg_of(self._sectors, not self.dual, self._symmetry, fusion)
         vars(result)["_conjugate"] = self  # or each conj() would lengthen a chain
         return result
 
     def __getstate__(self) -> dict[str, Any]:
         fusion = self._fusion and (self._fusion.parts, self._fusion.combinations.values)
         own = {"_sectors": tuple(self._sectors), "_fusion": fusion}
-        return state_of(**own, dual=self.dual, symmetry=self.symmetry)
+        return state_of(**own, dual=self.dual, symmetry=self.symmetry, fermionic=self.fermionic)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        sectors, dual, symmetry, fusion = fields_of(
-            state, "_sectors", "dual", "symmetry", "_fusion"
+        sectors, dual, name, fermionic, fusion = fields_of(
+            state, "_sectors", "dual", "symmetry", "fermionic", "_fusion"
         )
+        symmetry = parse_symmetry("pickle", name, fermionic or False)
         if fusion and not isinstance(fusion, LegParts):
             fusion = LegParts(fusion[0], Table(fusion[1]))
         vars(self).update(vars(leg_of(Sectors(sectors), dual, symmetry, fusion)))
 
     def __repr__(self) -> str:
         fused = f" fused from {len(self.parts)} legs" if self.parts is not None else ""
-        return f"Leg({self.sectors}, dual={self.dual}, symmetry={self.symmetry!r}){fused}"
+        return f"Leg({self.sectors}, dual={self.dual}, symmetry={self._symmetry}){fused}"
 
 
 def leg_of(sectors: Sectors, dual: bool, symmetry: Symmetry, fusion: LegParts | None = None) -> Leg:
     """Without the checks."""
     leg = object.__new__(Leg)
-    vars(leg).update(_sectors=sectors, dual=dual, symmetry=symmetry, _fusion=fusion)
+    vars(leg).update(_sectors=sectors, dual=dual, _symmetry=symmetry, _fusion=fusion)
     return leg
 
 
 def sectors_of(leg: Leg) -> Sectors:
     return leg._sectors
+
+
+def symmetry_of(leg: Leg) -> Symmetry:
+    return leg._symmetry
+
+
+def shared_symmetry(op: str, owners: str, symmetries: Sequence[Symmetry]) -> Symmetry:
+    first = symmetries[0]
+    for other in symmetries:
+        if other is not first:
+            advice = " Give every leg the same `fermionic`." * (other.name == first.name)
+            raise ValueError(
+                f"{op}: the {owners} must share a symmetry, got {first} and {other}.{advice}"
+            )
+    return first
 
 
 def fusion_of(leg: Leg) -> LegParts | None:
@@ -132,7 +155,7 @@ def are_duals(a: Leg, b: Leg) -> bool:
     """A leg that is not fused may stand for a fused one."""
     if a._fusion and b._fusion:
         return a == b.conj()
-    return (a._sectors, a.symmetry, a.dual) == (b._sectors, b.symmetry, not b.dual)
+    return (a._sectors, a._symmetry, a.dual) == (b._sectors, b._symmetry, not b.dual)
 
 
 @dataclass(frozen=True)
@@ -144,8 +167,21 @@ class ChargeRule:
     charge: Charge
 
     def conjugated(self) -> "ChargeRule":
-        charge = total_charge(self.symmetry, [self.charge], -1)
+        charge = self.symmetry.opposite(self.charge)
         return ChargeRule(self.symmetry, tuple([leg.conj() for leg in self.legs]), charge)
+
+    def check_even(self, op: str, name: str) -> None:
+        """The sign of a product of odd tensors would depend on their order."""
+        symmetry = self.symmetry
+        if (
+            symmetry.fermionic
+            and self.charge != symmetry.neutral
+            and symmetry.parities([self.charge])[0]
+        ):
+            raise ValueError(
+                f"{op}: {name} must have even parity, but has the odd charge {self.charge!r}. Let "
+                f"a leg carry it, with sparse.add_leg(x, 0, {symmetry.opposite(self.charge)!r})."
+            )
 
     def allows(self, indices: np.ndarray) -> np.ndarray:
         """For each row of positions among the legs' sectors."""

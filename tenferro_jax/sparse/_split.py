@@ -3,7 +3,7 @@
 Pickles of earlier releases name `BlockSplit` here, so it must stay in this module.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,16 +14,21 @@ from tenferro_jax._ops.core.arguments import axis_list, check_dtype, whole_numbe
 from tenferro_jax._ops.core.eager import is_under_transform
 from tenferro_jax._ops.linalg.matricization import Matricization, parse_split
 from tenferro_jax._ops.linalg.split import parse_options
+from tenferro_jax._ops.linalg.truncation import Tolerances
 from tenferro_jax._plan.cache import planned
 from tenferro_jax.sparse._buffers.factoring import SplitRequest, with_kept_bond, with_static_bond
+from tenferro_jax.sparse._buffers.owing import without_signs
 from tenferro_jax.sparse._charges import required_rule
 from tenferro_jax.sparse._contract import einsum
 from tenferro_jax.sparse._legs import ChargeRule, Leg, are_duals
+from tenferro_jax.sparse._operators import values_of
 from tenferro_jax.sparse._pickling import public
+from tenferro_jax.sparse._plan.signs import closing
 from tenferro_jax.sparse._plan.splitting import Cut, bond_matrices
 from tenferro_jax.sparse._run import runner_for
-from tenferro_jax.sparse._symmetry import parse_charge, total_charge
-from tenferro_jax.sparse._tensor import BlockTensor, tensor_of, values_of
+from tenferro_jax.sparse._run.values import Values
+from tenferro_jax.sparse._symmetry import Charge, Symmetry
+from tenferro_jax.sparse._tensor import BlockTensor, tensor_of
 
 _parsed = planned.latest(256)(parse_split)
 
@@ -45,6 +50,7 @@ def split(
     *,
     method: str = "svd",
     max_rank: int | Leg | Mapping[Any, int] | None = None,
+    min_rank: int = 1,
     cutoff: ArrayLike = 0.0,
     cutoff_mode: str = "rsum2",
     multiplet_tol: ArrayLike = 0.0,
@@ -59,12 +65,14 @@ def split(
     transform the bond is static, and what `cutoff` drops is zero.
 
     Args:
-        max_rank: for all sectors together, or for each as a `Leg` or `{sector: size}`. Under a
-            transform it must be for each.
+        max_rank: for all sectors together, or for each as a `Leg` or `{sector: size}`. Where
+            the values are not known, as under `jit`, it must be for each.
+        min_rank: so many are kept whatever `cutoff` and `multiplet_tol` say, if `max_rank` allows.
         guess: has no effect, since every sector is decomposed whole.
     """
     op = "sparse.split"
-    values, rule = values_of(op, "x", x), required_rule(op, x.structure)
+    (values, owed), rule = without_signs(values_of(op, "x", x)), required_rule(op, x.structure)
+    rule.check_even(op, "x")
     if values.dtype.char not in "fdFD":
         check_dtype(op, "x", values.dtype, "fc")
     # The legs are checked sector by sector, so here every axis stands in with the same extent.
@@ -75,10 +83,12 @@ def split(
     if not isinstance(guess, BlockSplit | BlockTensor | None):
         raise TypeError(f"{op}: guess must be an earlier result, got {type(guess).__name__}")
 
-    cut = Cut(layout.rows, layout.columns, layout.left, layout.right)
+    cut = Cut(layout.rows, layout.columns, layout.left, layout.right, owed)
+    if method == "eigh" and rule.symmetry.fermionic:
+        cut = cut._replace(closing=closing(rule.legs, cut.columns))
     charges, shapes, _ = bond_matrices(x.structure, cut)
     sides, is_traced = shapes.min(axis=0).tolist(), is_under_transform()
-    caps, bond = _limits(op, max_rank, rule, dict(zip(charges, sides, strict=True)), is_traced)
+    caps, bond = _limits(op, max_rank, rule, dict(zip(charges, sides, strict=True)))
     options, tolerances = parse_options(
         op,
         layout,
@@ -93,7 +103,12 @@ def split(
         broadening,
     )
 
+    least = min(bond, whole_number(f"{op}: min_rank", min_rank))
+    tolerances = tolerances._replace(min_rank=least if least > 1 else None)
+
     request = SplitRequest(x.structure, cut, sides, caps, options, tolerances)
+    if is_traced and bond < sum(caps):
+        request = _with_known_bond(op, request, values, charges)
     if is_traced and bond:
         found = with_static_bond(request, values)
     else:
@@ -125,14 +140,14 @@ def _check_layout(op: str, layout: Matricization, rule: ChargeRule, method: Any)
 
 
 def _limits(
-    op: str, max_rank: Any, rule: ChargeRule, sides: Mapping[Any, int], is_traced: bool
+    op: str, max_rank: Any, rule: ChargeRule, sides: Mapping[Any, int]
 ) -> tuple[list[int], int]:
     """The most values for each sector, and for all."""
     total = sum(sides.values())
     max_rank = max_rank.sectors if isinstance(max_rank, Leg) else max_rank
     if isinstance(max_rank, Mapping):
         given = {
-            parse_charge(op, "a sector of max_rank", rule.symmetry, q): whole_number(
+            rule.symmetry.parse_charge(op, "a sector of max_rank", q): whole_number(
                 f"{op}: max_rank[{q!r}]", size
             )
             for q, size in max_rank.items()
@@ -143,19 +158,37 @@ def _limits(
             raise ValueError(f"{op}: max_rank must keep some of the sectors {sides}, got {given}")
         return caps, sum(caps)
     bond = total if max_rank is None else min(total, whole_number(f"{op}: max_rank", max_rank, 1))
-    if is_traced and bond < total:
-        raise ValueError(
-            f"{op}: under a transform the sectors' sizes are static, so max_rank must be a Leg or "
-            f"a {{sector: size}}, such as the bond of an eager call; got {max_rank}"
-        )
     return list(sides.values()), bond
 
 
+def _with_known_bond(
+    op: str, request: SplitRequest, values: Values, charges: Sequence[Charge]
+) -> SplitRequest:
+    """Under `grad` outside `jit` the values are known, so an eager split can size the sectors."""
+    given = values.for_jax(), *request.tolerances[:2]
+    known: list[Any] = [
+        x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in given
+    ]
+    if any(x is None for x in known):
+        raise ValueError(
+            f"{op}: under jit, vmap or a loop the sectors' sizes are static, so max_rank must be a "
+            "Leg or a {sector: size}, such as the bond of an eager call; got "
+            f"{request.options.bond}"
+        )
+    with jax.core.eval_context():
+        tolerances = request.tolerances._replace(cutoff=known[1], multiplet=known[2])
+        eager, concrete = request._replace(tolerances=tolerances), Values(known[0])
+        (kept,) = with_kept_bond(eager, concrete, runner_for(concrete)).structures[1].sectors
+    caps = [kept.get(q, 0) for q in charges]
+    options = request.options._replace(bond=sum(caps))
+    return request._replace(caps=caps, options=options, tolerances=Tolerances(0.0, 0.0))
+
+
 def _check_signs(
-    op: str, given: Mapping[Any, int], sides: Mapping[Any, int], symmetry: Any
+    op: str, given: Mapping[Any, int], sides: Mapping[Any, int], symmetry: Symmetry
 ) -> None:
     """The bond has the charges of a plain first leg, so those of a dual one are easily given."""
-    negated = {total_charge(symmetry, [q], -1): size for q, size in given.items()}
+    negated = {symmetry.opposite(q): size for q, size in given.items()}
 
     def fit(limits: Mapping[Any, int]) -> tuple[int, bool]:
         sizes = [(size, sides.get(q, 0)) for q, size in limits.items() if size]

@@ -17,7 +17,7 @@ from tenferro_jax._plan.tables import LARGEST_OFFSET, Table, distinct_rows, star
 from tenferro_jax.sparse._legs import ChargeRule, Leg, sectors_of
 from tenferro_jax.sparse._pickling import fields_of, public, state_of
 from tenferro_jax.sparse._sectors import Sectors, merged_sectors
-from tenferro_jax.sparse._symmetry import Charge
+from tenferro_jax.sparse._symmetry import Charge, Symmetry, parse_symmetry
 
 Key = tuple[Hashable, ...]  # a block's label on each axis
 
@@ -32,7 +32,7 @@ class Structure:
     their keys, each row-major.
     """
 
-    __slots__ = ("__dict__", "_hash", "axes", "indices", "rule", "size")
+    __slots__ = ("__dict__", "_hash", "axes", "bond_symmetry", "indices", "rule", "size")
 
     def __init__(
         self,
@@ -40,9 +40,13 @@ class Structure:
         indices: Table,
         rule: ChargeRule | None = None,
         size: int | None = None,
+        bond_symmetry: Symmetry | None = None,
     ) -> None:
-        """`indices` has a row for each block, in order, with the positions of its sectors."""
-        self.axes, self.indices, self.rule = axes, indices, rule
+        """`indices` has a row for each block, in order, with the positions of its sectors.
+
+        A split's values have no legs, but keep their `bond_symmetry` unless it is bosonic U(1)s.
+        """
+        self.axes, self.indices, self.rule, self.bond_symmetry = axes, indices, rule, bond_symmetry
         self._hash = hash((axes, indices, rule and (rule.charge, *[x.dual for x in rule.legs])))
         # The elements in the buffer.
         self.size = int(self.block_sizes().sum()) if size is None else size
@@ -74,6 +78,7 @@ class Structure:
             isinstance(other, Structure)
             and self._hash == other._hash
             and (self.axes, self.indices, self.rule) == (other.axes, other.indices, other.rule)
+            and self.bond_symmetry is other.bond_symmetry
         )
 
     def __ne__(self, other: object) -> bool:
@@ -83,20 +88,36 @@ class Structure:
         """
         if self == other:
             return False
+        if self.is_fermionic:  # its conjugate's values have other signs
+            return True
         caller, tree_map = sys._getframe(1).f_code, jax.tree_util.tree_map.__code__
         return caller not in (tree_map, *tree_map.co_consts) or self.conjugate != other
 
     def __getstate__(self) -> dict[str, Any]:
-        rule = self.rule and (self.rule.symmetry, self.rule.legs, self.rule.charge)
-        return state_of(axes=tuple(map(tuple, self.axes)), indices=self.indices.values, rule=rule)
+        rule, symmetry = self.rule, self.rule.symmetry if self.rule else self.bond_symmetry
+        return state_of(
+            axes=tuple(map(tuple, self.axes)),
+            indices=self.indices.values,
+            rule=rule and (rule.symmetry.name, rule.legs, rule.charge),
+            symmetry=symmetry and (symmetry.name, symmetry.fermionic),
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        axes, indices, rule = fields_of(state, "axes", "indices", "rule")
+        axes, indices, rule, spelling = fields_of(state, "axes", "indices", "rule", "symmetry")
+        symmetry = spelling and parse_symmetry("pickle", *spelling)
         if rule is not None:
             old = isinstance(rule, ChargeRule)
-            rule = ChargeRule(*((rule.symmetry, rule.legs, rule.charge) if old else rule))
+            name, legs, charge = (rule.symmetry, rule.legs, rule.charge) if old else rule
+            rule, symmetry = (
+                ChargeRule(symmetry or parse_symmetry("pickle", name), legs, charge),
+                None,
+            )
         indices = indices if isinstance(indices, Table) else Table(indices)
-        Structure.__init__(self, tuple(map(Sectors, axes)), indices, rule)
+        Structure.__init__(self, tuple(map(Sectors, axes)), indices, rule, None, symmetry)
+
+    @property
+    def is_fermionic(self) -> bool:
+        return bool(self.rule and self.rule.symmetry.fermionic)
 
     @property
     def legs(self) -> tuple[Leg, ...] | None:

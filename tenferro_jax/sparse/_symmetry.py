@@ -1,15 +1,72 @@
-"""Abelian symmetries, and the arithmetic of their charges."""
+"""What the ops know of a symmetry: fusion, duals, parities, dimensions and recoupling."""
 
 import operator
 import re
-from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-Symmetry = str | tuple[str, ...]
 Charge = int | tuple[int, ...]
+
+# Pairs of axes or labels that pass each other. One that is paired with itself is twisted.
+Crossings = frozenset[tuple[int, int]]
+NO_CROSSINGS: Crossings = frozenset()
+
+
+class Group(Protocol):
+    """A factor of a symmetry. Its charges are integers, or arrays of them."""
+
+    name: str
+    has_parity: bool  # whether fusion conserves the charge modulo 2
+    is_additive: bool  # whether charges add as integers do, so that their extremes bound a sum
+
+    def holds(self, charge: int) -> bool: ...
+
+    def fuse(self, a: Any, b: Any) -> Any: ...
+
+    def dual(self, a: Any) -> Any: ...
+
+    def dimension(self, charge: int) -> int: ...
+
+
+class _U1:
+    name, has_parity, is_additive = "U1", True, True
+
+    def holds(self, charge: int) -> bool:
+        return abs(charge) < 2**31
+
+    def fuse(self, a: Any, b: Any) -> Any:
+        return a + b
+
+    def dual(self, a: Any) -> Any:
+        return -a
+
+    def dimension(self, charge: int) -> int:
+        return 1
+
+
+class _Cyclic(_U1):
+    is_additive = False
+
+    def __init__(self, order: int) -> None:
+        self.name, self.has_parity, self._order = f"Z{order}", order % 2 == 0, order
+
+    def holds(self, charge: int) -> bool:
+        return 0 <= charge < self._order
+
+    def fuse(self, a: Any, b: Any) -> Any:
+        return (a + b) % self._order
+
+    def dual(self, a: Any) -> Any:
+        return -a % self._order
+
+
+def _group_named(name: str) -> Group | None:
+    if re.fullmatch(r"Z([2-9]|[1-9][0-9]+)", name):
+        return _Cyclic(int(name[1:]))
+    return _U1() if name == "U1" else None
 
 
 class Flow(NamedTuple):
@@ -18,74 +75,136 @@ class Flow(NamedTuple):
     charges: tuple[Charge, ...]
     dual: bool
 
-    def array(self, symmetry: Symmetry) -> np.ndarray:
+    def array(self, symmetry: "Symmetry") -> np.ndarray:
         """What each sector adds to a block's total charge."""
-        charges = np.array(self.charges, np.int64).reshape(-1, len(moduli(symmetry)))
-        return -charges if self.dual else charges
+        rows = symmetry.rows(self.charges)
+        return symmetry.dual(rows) if self.dual else rows
 
     @property
     def nbytes(self) -> int:
         return 8 * len(self.charges)
 
 
-def parse_symmetry(op: str, symmetry: Any) -> Symmetry:
-    names = symmetry if isinstance(symmetry, tuple | list) else [symmetry]
-    if not names or not all(re.fullmatch(r"U1|Z([2-9]|[1-9][0-9]+)", str(x)) for x in names):
+class Symmetry:
+    """A product of groups, some of whose charges count fermions.
+
+    `parse_symmetry` makes one object for each, so they compare by identity. In an array of charges
+    the last axis runs over the groups.
+    """
+
+    def __init__(self, groups: Sequence[Group], counted: Sequence[bool], is_product: bool) -> None:
+        self.groups, self._counted, self._is_product = groups, np.array(counted), is_product
+        # These two are as `Leg` takes them.
+        self.name = tuple(x.name for x in groups) if is_product else groups[0].name
+        self.fermionic = tuple(counted) if len(set(counted)) > 1 else counted[0]
+        self.neutral = self._charge([0] * len(groups))
+
+    def __repr__(self) -> str:
+        return repr(self.name) + f", fermionic={self.fermionic}" * bool(self.fermionic)
+
+    def fuse(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.stack([x.fuse(a[..., i], b[..., i]) for i, x in enumerate(self.groups)], -1)
+
+    def dual(self, a: np.ndarray) -> np.ndarray:
+        return np.stack([x.dual(a[..., i]) for i, x in enumerate(self.groups)], -1)
+
+    def parities(self, charges: Sequence[Charge]) -> np.ndarray:
+        """True for each that anticommutes."""
+        return self.rows(charges)[:, self._counted].sum(axis=1) % 2 == 1
+
+    def dimension(self, charge: Charge) -> int:
+        """The states in one multiplet."""
+        pairs = zip(self.groups, self._parts(charge), strict=True)
+        return reduce(operator.mul, [group.dimension(q) for group, q in pairs])
+
+    def recoupling(
+        self, charges: Sequence[Sequence[Charge]], indices: np.ndarray, crossings: Crossings
+    ) -> np.ndarray:
+        """What the crossings multiply each block by.
+
+        `charges` are those of each axis, and a block is a row of positions among them.
+        """
+        crossed = {axis for pair in crossings for axis in pair}
+        is_odd = {axis: self.parities(charges[axis])[indices[:, axis]] for axis in crossed}
+        is_negated = np.zeros(len(indices), bool)
+        for first, second in crossings:
+            is_negated ^= is_odd[first] & is_odd[second]
+        return np.where(is_negated, -1.0, 1.0)
+
+    def total(self, *charges: Charge) -> Charge:
+        """`fuse` for single charges."""
+        columns = zip(self.groups, *map(self._parts, charges), strict=True)
+        return self._charge([reduce(group.fuse, column, 0) for group, *column in columns])
+
+    def opposite(self, charge: Charge) -> Charge:
+        """`dual` for a single charge."""
+        pairs = zip(self.groups, self._parts(charge), strict=True)
+        return self._charge([group.dual(q) for group, q in pairs])
+
+    def rows(self, charges: Sequence[Charge]) -> np.ndarray:
+        return np.array(charges, np.int64).reshape(-1, len(self.groups))
+
+    def charges(self, rows: np.ndarray) -> tuple[Charge, ...]:
+        return tuple(map(self._charge, rows.tolist()))
+
+    def parse_charge(self, op: str, name: str, charge: Any, may_be_zero: bool = False) -> Charge:
+        """If it `may_be_zero`, 0 stands for the neutral charge of a product too."""
+        if may_be_zero and type(charge) is int and charge == 0:
+            return self.neutral
+        try:
+            parts = list(map(operator.index, self._parts(charge)))
+        except TypeError:
+            parts = []
+        if len(parts) != len(self.groups):
+            kind = f"a tuple of {len(self.groups)} integers" if self._is_product else "an integer"
+            raise TypeError(f"{op}: {name} must be {kind} for {self.name!r}, got {charge!r}")
+        if not all(group.holds(q) for group, q in zip(self.groups, parts, strict=True)):
+            raise ValueError(
+                f"{op}: {name} must be from 0 to n - 1 for Z_n, and under 2^31 in magnitude for "
+                f"U(1); got {charge!r} for {self.name!r}"
+            )
+        return self._charge(parts)
+
+    def _parts(self, charge: Any) -> Iterable[int]:
+        return charge if self._is_product else (charge,)
+
+    def _charge(self, parts: Sequence[int]) -> Charge:
+        return tuple(parts) if self._is_product else parts[0]
+
+
+_known: dict[Any, Symmetry] = {}
+
+
+def parse_symmetry(op: str, symmetry: Any, fermionic: Any = False) -> Symmetry:
+    is_product = isinstance(symmetry, tuple | list)
+    names = tuple(map(str, symmetry if is_product else [symmetry]))
+    groups = list(filter(None, map(_group_named, names)))
+    if not names or len(groups) < len(names):
         raise ValueError(
             f"{op}: symmetry must be 'U1', 'Z2', 'Z3', ... or a tuple of these, got {symmetry!r}"
         )
-    return tuple(map(str, names)) if names is symmetry else str(symmetry)
-
-
-@cache
-def moduli(symmetry: Symmetry) -> tuple[int, ...]:
-    """Of each factor group; 0 for U(1)."""
-    names = [symmetry] if isinstance(symmetry, str) else symmetry
-    return tuple(0 if name == "U1" else int(name[1:]) for name in names)
-
-
-def parse_charge(op: str, name: str, symmetry: Symmetry, charge: Any) -> Charge:
-    orders = moduli(symmetry)
-    try:
-        parts = list(map(operator.index, [charge] if isinstance(symmetry, str) else charge))
-    except TypeError:
-        parts = []
-    if len(parts) != len(orders):
-        kind = "an integer" if isinstance(symmetry, str) else f"a tuple of {len(orders)} integers"
-        raise TypeError(f"{op}: {name} must be {kind} for {symmetry!r}, got {charge!r}")
-    if not all(0 <= x < n if n else abs(x) < 2**31 for x, n in zip(parts, orders, strict=True)):
-        raise ValueError(
-            f"{op}: {name} must be from 0 to n - 1 for Z_n, and under 2^31 in magnitude for U(1); "
-            f"got {charge!r} for {symmetry!r}"
+    counted = fermionic if isinstance(fermionic, tuple | list) else [fermionic] * len(names)
+    if len(counted) != len(names) or not all(isinstance(x, bool | np.bool_) for x in counted):
+        raise TypeError(
+            f"{op}: fermionic must be True or False, or one of these for each group of "
+            f"{symmetry!r}; got {fermionic!r}"
         )
-    return parts[0] if isinstance(symmetry, str) else tuple(parts)
-
-
-def total_charge(symmetry: Symmetry, charges: Sequence[Any] = (), sign: int = 1) -> Charge:
-    """Their sum, or its negative. That of none is the neutral charge."""
-    rows = [[q] for q in charges] if isinstance(symmetry, str) else charges
-    sums = [sign * sum([int(row[i]) for row in rows]) for i in range(len(moduli(symmetry)))]
-    parts = [x % n if n else x for x, n in zip(sums, moduli(symmetry), strict=True)]
-    return parts[0] if isinstance(symmetry, str) else tuple(parts)
-
-
-def reduced(symmetry: Symmetry, sums: np.ndarray) -> np.ndarray:
-    """Sums of charges as charges. The last axis runs over the factor groups."""
-    if not any(moduli(symmetry)):
-        return sums
-    orders = np.array(moduli(symmetry))
-    return np.where(orders, sums % np.maximum(orders, 1), sums)
-
-
-def as_charges(symmetry: Symmetry, rows: np.ndarray) -> tuple[Charge, ...]:
-    return tuple(rows[:, 0].tolist() if isinstance(symmetry, str) else map(tuple, rows.tolist()))
+    counted = tuple(map(bool, counted))
+    for group, counts in zip(groups, counted, strict=True):
+        if counts and not group.has_parity:
+            raise ValueError(
+                f"{op}: {group.name} cannot be fermionic, since it does not conserve parity. Add a "
+                f"group that does, as in symmetry=('Z2', {group.name!r}), fermionic=(True, False)."
+            )
+    key = names, counted, is_product
+    return _known.get(key) or _known.setdefault(key, Symmetry(groups, counted, is_product))
 
 
 def fused_charges(
     symmetry: Symmetry, parts: Sequence[Flow], combinations: np.ndarray, dual: bool
 ) -> np.ndarray:
     """The charge on the fused leg for each row of positions among the parts' sectors."""
-    total = np.zeros((len(combinations), len(moduli(symmetry))), np.int64)
+    total = np.zeros((len(combinations), len(symmetry.groups)), np.int64)
     for part, positions in zip(parts, combinations.T, strict=True):
-        total += part.array(symmetry).take(positions, axis=0)
-    return reduced(symmetry, -total if dual else total)
+        total = symmetry.fuse(total, part.array(symmetry).take(positions, axis=0))
+    return symmetry.dual(total) if dual else total

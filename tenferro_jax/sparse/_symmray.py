@@ -1,4 +1,4 @@
-"""Converting from and to symmray's abelian arrays. Only this needs symmray."""
+"""Converting from and to symmray's abelian and fermionic arrays. Only this needs symmray."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,11 +18,13 @@ from tenferro_jax.sparse._legs import (
     fusion_of,
     leg_of,
     sectors_of,
+    symmetry_of,
 )
 from tenferro_jax.sparse._structure import Key
-from tenferro_jax.sparse._symmetry import Symmetry, as_charges, fused_charges, total_charge
+from tenferro_jax.sparse._symmetry import Symmetry, fused_charges, parse_symmetry
 
 _GROUP = r"U1|Z[0-9]+"
+_FROM = "BlockTensor.from_symmray"
 
 
 def _symmray(op: str) -> Any:
@@ -34,17 +36,19 @@ def _symmray(op: str) -> Any:
 
 
 def blocks_and_sectors(array: Any) -> tuple[Mapping[Key, Any], list[Mapping[Any, int]]]:
-    op = "BlockTensor.from_symmray"
-    is_fermionic = getattr(array, "fermionic", False)
-    if is_fermionic or not isinstance(array, _symmray(op).AbelianArray):
-        advice = (
-            "Fermionic arrays are not supported, since their signs would be lost."
-            if is_fermionic
-            else "Convert a flat one with to_blocksparse()."
-        )
+    symmray = _symmray(_FROM)
+    if not isinstance(array, symmray.AbelianArray | symmray.FermionicArray):
         raise TypeError(
-            f"{op}: array must be a symmray.AbelianArray, got {type(array).__name__}. {advice}"
+            f"{_FROM}: array must be a symmray.AbelianArray or FermionicArray, got "
+            f"{type(array).__name__}. Convert a flat one with to_blocksparse()."
         )
+    if array.fermionic:
+        if array.parity or any(mode.parity for mode in array.dummy_modes):
+            raise ValueError(
+                f"{_FROM}: array must have even parity and no odd dummy modes, whose signs would "
+                "be lost. Let a leg carry each odd charge, as sparse.add_leg does."
+            )
+        array = array.phase_sync()
     return array.blocks, [index.chargemap for index in array.indices]
 
 
@@ -52,15 +56,19 @@ def rule_of(array: Any) -> ChargeRule | None:
     """None for a symmetry of the user's own, whose charges then are bare labels."""
     names = re.findall(_GROUP, name := type(array.symmetry).__name__)
     if "".join(names) != name:
+        if array.fermionic:
+            raise ValueError(
+                f"{_FROM}: a fermionic array's symmetry must be made of U1 and Z_n, got {name}"
+            )
         return None
-    symmetry = names[0] if len(names) == 1 else tuple(names)
+    symmetry = parse_symmetry(_FROM, names[0] if len(names) == 1 else names, array.fermionic)
     legs = tuple(_leg(index, symmetry) for index in array.indices)
-    charge = total_charge(symmetry, [array.charge])
-    return ChargeRule(symmetry, legs, charge)
+    (charge,) = symmetry.charges(symmetry.rows([array.charge]))
+    return ChargeRule(symmetry, legs, symmetry.total(charge))
 
 
 def _leg(index: Any, symmetry: Symmetry) -> Leg:
-    leg = Leg(index.chargemap, bool(index.dual), symmetry)
+    leg = Leg(index.chargemap, bool(index.dual), symmetry.name, symmetry.fermionic)
     if index.subinfo is None:
         return leg
     parts = tuple(_leg(part, symmetry) for part in index.subinfo.indices)
@@ -78,7 +86,8 @@ def _index(symmray: Any, leg: Leg) -> Any:
 
     parts, rows = fusion.parts, fusion.combinations.values
     sectors = [list(part.sectors.items()) for part in parts]
-    charges = as_charges(leg.symmetry, fused_charges(leg.symmetry, flows_of(parts), rows, leg.dual))
+    symmetry = symmetry_of(leg)
+    charges = symmetry.charges(fused_charges(symmetry, flows_of(parts), rows, leg.dual))
     extents: dict[Any, dict[Key, int]] = {charge: {} for charge in leg.sectors}
     for row, charge in zip(rows.tolist(), charges, strict=True):
         key, sizes = zip(*map(list.__getitem__, sectors, row), strict=True)
@@ -87,11 +96,15 @@ def _index(symmray: Any, leg: Leg) -> Any:
     return symmray.BlockIndex(leg.sectors, leg.dual, subinfo)
 
 
-def abelian_array(tensor: Any, symmetry: Any, duals: Sequence[bool] | None, charge: Any) -> Any:
+def symmray_array(tensor: Any, symmetry: Any, duals: Sequence[bool] | None, charge: Any) -> Any:
     op = "BlockTensor.to_symmray"
     symmray, rule = _symmray(op), tensor.structure.rule
+    kind = symmray.AbelianArray
+    if tensor.structure.is_fermionic:
+        _check_fermionic(op, rule, symmetry, duals, charge)
+        kind = symmray.FermionicArray
     if rule and symmetry is None:
-        symmetry = "".join(rule.symmetry)
+        symmetry = "".join(rule.symmetry.name)
     if rule and duals is None:
         indices = [_index(symmray, leg) for leg in rule.legs]
         charge = rule.charge if charge is None else charge
@@ -102,7 +115,7 @@ def abelian_array(tensor: Any, symmetry: Any, duals: Sequence[bool] | None, char
         indices = list(map(symmray.BlockIndex, tensor.structure.sectors, duals))
     blocks = tensor.blocks()
     try:
-        array = symmray.AbelianArray(indices, charge, blocks, symmetry)
+        array = kind(indices, charge, blocks, symmetry=symmetry)
         valid = list(map(array.is_valid_sector, blocks))
     except TypeError as error:
         raise TypeError(
@@ -121,6 +134,17 @@ def abelian_array(tensor: Any, symmetry: Any, duals: Sequence[bool] | None, char
                 f"{tuple(array.duals)}, but does not"
             )
     return array
+
+
+def _check_fermionic(op: str, rule: ChargeRule, *arguments: Any) -> None:
+    rule.check_even(op, "the tensor")
+    if any(x is not None for x in arguments):
+        raise TypeError(f"{op}: a tensor with fermionic legs keeps them, so give no arguments")
+    if rule.symmetry.fermionic is not True:
+        raise ValueError(
+            f"{op}: symmray takes the parity of all a charge's components, so the legs must have "
+            f"fermionic=True; got {rule.symmetry}. Count each kind of fermion in its own component."
+        )
 
 
 def _check_duals(op: str, duals: Any, rank: int) -> None:

@@ -316,7 +316,7 @@ def test_every_template_compiles_without_spills(capability):
             for is_norm in (False, True)
         ),
         Combine(wide, 1, 1),
-        MoveBlocks(wide, True, 5, 1, 1, 1),
+        MoveBlocks(wide, True, True, 5, 1, 1, 1),
     ]
     for equation in equations(jax.make_jaxpr(program)(*operands).jaxpr):
         if op := OPS.get(equation.primitive):

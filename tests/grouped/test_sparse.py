@@ -304,8 +304,6 @@ def test_symmray_round_trip():
         x.to_symmray("U1U1", True)
     with pytest.raises(TypeError, match="to_blocksparse"):
         BlockTensor.from_symmray(symmray.utils.get_rand("Z2", (4, 4), flat=True, subsizes="equal"))
-    with pytest.raises(TypeError, match="Fermionic"):
-        BlockTensor.from_symmray(symmray.utils.get_rand("U1", (4, 4), fermionic=True))
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ namespace tenferro {
 struct GroupedTerm {
   u64 lhs, rhs;
   u32 lhs_pitch, rhs_pitch;
-  u32 k, unused;
+  u32 k, negated;
 };
 
 // A part of a result that tiles of one shape cover, row by row. Split-K has one for each split.
@@ -26,7 +26,8 @@ struct GroupedRegion {
   u32 scratch, counter;  // For the partial results of split-K.
   u16 tile_rows, tile_columns;
   u16 split, split_k;
-  u32 shape, unused;
+  u32 shape;
+  u32 negated_k_tiles;  // Those of its negated terms, which come first.
 };
 
 // This block's tile.
@@ -190,7 +191,8 @@ struct TileShapes {
     u32 shape = 0, pitch = 0;
     terms += region.first_term;
     ((shape++ == region.shape &&
-      (multiply_tile<P, Shapes>(TermKTiles<P, Shapes>(tile, terms, region.terms, buffers)),
+      (multiply_tile<P, Shapes>(TermKTiles<P, Shapes>(tile, terms, region.terms, buffers),
+                                region.negated_k_tiles),
        pitch = Shapes::kOutPitch)) ||
      ...);
     return pitch;

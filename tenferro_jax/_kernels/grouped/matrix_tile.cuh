@@ -57,6 +57,23 @@ class MatrixWarpTile {
     Atom::multiply(accumulators_, fragments.lhs, fragments.rhs);
   }
 
+  TF_INLINE void negate_sum() {
+#pragma unroll
+    for (u32 i = 0; i < kLaneM; ++i) {
+#pragma unroll
+      for (u32 j = 0; j < kLaneN; ++j) {
+#pragma unroll
+        for (auto& x : accumulators_[i][j]) {
+          if constexpr (kIsComplex<typename P::Accumulator>) {
+            x = {-x.re, -x.im};
+          } else {
+            x = -x;
+          }
+        }
+      }
+    }
+  }
+
   TF_INLINE void write(typename P::Out* tile) const {
     tile += (row_ + lane_ / 4) * S::kOutPitch + column_ + lane_ % 4 * Atom::kAccumulatorsPerN;
 #pragma unroll
@@ -85,14 +102,20 @@ class MatrixWarpTile {
 };
 
 // Leaves the tile at the start of shared memory, with rows kOutPitch apart, for all threads to see.
+// With P::kIsSigned, the first `negated` K-tiles are subtracted.
 template <class P, class S, class Source>
-TF_INLINE void multiply_tile(Source source) {
+TF_INLINE void multiply_tile(Source source, u32 negated) {
   using KTiles = Stages<P, S::Lhs::kSize * sizeof(typename P::Lhs),
                         S::Rhs::kSize * sizeof(typename P::Rhs), S::kStages>;
   MatrixWarpTile<P, S> product;
   MainLoop<KTiles, Source, MatrixWarpTile<P, S>> loop(source, product);
 #pragma unroll 1
-  while (loop.has_k_tile()) loop.multiply_k_tile();
+  while (loop.has_k_tile()) {
+    loop.multiply_k_tile();
+    if constexpr (P::kIsSigned) {
+      if (--negated == 0) product.negate_sum();  // From 0 it wraps round, and never gets there.
+    }
+  }
 
   wait_for_copies<0>();
   __syncthreads();

@@ -1,5 +1,5 @@
 // Copies many strided boxes in one launch: packs, unpacks and permutes the blocks of a tensor. With
-// P::kIsWeighted, a destination is the sum of some boxes, each times a coefficient.
+// P::kIsWeighted, each box has a coefficient. With P::kAdds too, a destination is a sum of boxes.
 //
 // A thread moves a short strand of elements along one axis. That is the axis along which the source
 // is contiguous, if it is not the result's too, and neighbouring threads follow the result's order.
@@ -124,7 +124,7 @@ TF_INLINE void move_blocks(const u32* owners, const u64* table,
        index += 32 * move.warps()) {
     const Strand strand(move, strands, index);
     T values[kLength];
-    if constexpr (P::kIsWeighted) {
+    if constexpr (P::kAdds) {
       strand.for_each<kLength>([&](u32 i, u64) { values[i] = negative_zero<T>(); });
       for (u32 term = 0; term < move.terms(); ++term) {
         const Move own(table, number + term);
@@ -139,6 +139,14 @@ TF_INLINE void move_blocks(const u32* owners, const u64* table,
       const T* const source = buffers.template at<const T>(strand.source);
       strand.for_each<kLength>(
           [&](u32 i, u64 at) { values[i] = source[at * strand.axis.source_stride]; });
+      if constexpr (P::kIsWeighted) {
+        const auto coefficient = static_cast<typename P::Real>(move.coefficient());
+        strand.for_each<kLength>([&](u32 i, u64) {
+          const T value = values[i];
+          values[i] = negative_zero<T>();
+          multiply_add(values[i], coefficient, value);
+        });
+      }
     }
     T* const result = buffers.template at<T>(strand.result);
     strand.for_each<kLength>(

@@ -58,7 +58,7 @@ def grouped_products(
     for kind in itertools.product((False, True), repeat=3):
         chosen = np.equal(is_long, kind).all(axis=1) & jobs.sides.all(axis=0)
         if chosen.any():
-            piece, table = _pieces(jobs.sides[:, chosen], offsets[:, chosen])
+            piece, table = _pieces(jobs.sides[:, chosen], offsets[:, chosen], jobs.negated[chosen])
             table = table.astype(_index_type(problem.sizes))
             result = _add_pieces(problem, piece, table, operands, result)
     return _split(result, problem.sizes[OUT])
@@ -91,6 +91,7 @@ def _is_list_of_matrices(problem: GroupedGemm) -> bool:
         np.array_equal(jobs.buffers, np.arange(len(problem.sizes[OUT])))
         and np.array_equal(jobs.block_sizes, problem.sizes)
         and not any(problem.arithmetic.conjugate)
+        and not jobs.negated.any()
     )
 
 
@@ -110,8 +111,10 @@ def _one_by_one(
     return results
 
 
-def _pieces(sides: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The m, n and k of all pieces; and each one's job and start, in rows grouped by scan step."""
+def _pieces(
+    sides: np.ndarray, offsets: np.ndarray, negated: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The m, n and k of all pieces; and each one's job, start and sign, grouped by scan step."""
     longest = sides.max(axis=1)
     piece = ceil_div(longest, ceil_div(longest, _LONGEST_PIECE))
     counts = ceil_div(sides, piece[:, None])
@@ -119,9 +122,9 @@ def _pieces(sides: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndar
     corner = np.empty((3, len(job)), np.int64)
     for side in (2, 1, 0):
         place, corner[side] = np.divmod(place, counts[side, job])
-    table = np.concatenate([sides[:, job], offsets[:, job], corner * piece[:, None]]).T
+    table = np.vstack([sides[:, job], offsets[:, job], corner * piece[:, None], negated[job]]).T
     steps = ceil_div(len(job) * int(piece @ np.roll(piece, 1)), _ELEMENTS_AT_ONCE)
-    return piece, np.pad(table, ((0, -len(job) % steps), (0, 0))).reshape(steps, -1, 9)
+    return piece, np.pad(table, ((0, -len(job) % steps), (0, 0))).reshape(steps, -1, 10)
 
 
 def _add_pieces(
@@ -132,7 +135,7 @@ def _add_pieces(
     result: jax.Array,
 ) -> jax.Array:
     def step(result: jax.Array, rows: Any) -> tuple[jax.Array, None]:
-        sides, offsets, corner = rows.T.reshape(3, 3, -1, 1, 1)
+        sides, offsets, corner = rows.T[:9].reshape(3, 3, -1, 1, 1)
 
         def indices(tensor: int, down: int, across: int, transposed: bool = False) -> jax.Array:
             """Those beyond the block's edge are beyond the buffer's."""
@@ -149,6 +152,8 @@ def _add_pieces(
         labels, real = ((0, 1, 3), (0, 3, 2), (0, 1, 2)), problem.arithmetic.accumulator
         sums = product(a, b, labels, real)
         sums = portable.cast(sums, result.dtype)
+        if table[..., 9].any():
+            sums = jnp.where(rows[:, 9, None, None] > 0, -sums, sums)
         return result.at[indices(OUT, 0, 1)].add(sums, mode="drop"), None
 
     return lax.scan(step, varying_alike([result, *operands])[0], table)[0]
@@ -170,12 +175,13 @@ def moved_blocks(problem: BlockCopy, sources: Sequence[jax.Array]) -> list[jax.A
         held = lax.optimization_barrier([x.astype(_index_type(sizes)) for x in tables])
         move, places = _element_places(int(counts.sum()), *held)
         values, destinations = source[places[:, SOURCE]], result.at[places[:, RESULT]]
-        if coefficients is None:
-            result = destinations.set(values, unique_indices=True)
-        else:
-            result = destinations.add(
-                portable.scale(jnp.asarray(coefficients, dtype)[move], values)
-            )
+        if coefficients is not None:
+            values = portable.scale(jnp.asarray(coefficients, dtype)[move], values)
+        result = (
+            destinations.add(values)
+            if moves.adds
+            else destinations.set(values, unique_indices=True)
+        )
     return _split(result, sizes[RESULT])
 
 

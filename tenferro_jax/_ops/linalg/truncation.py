@@ -34,6 +34,7 @@ class Tolerances(NamedTuple):
 
     cutoff: ArrayLike
     multiplet: ArrayLike
+    min_rank: int | None = None
 
 
 def truncate(
@@ -45,7 +46,7 @@ def truncate(
     `rest`, which are discarded in any case.
     """
     xp = namespace(magnitudes)
-    cutoff, multiplet = (xp.asarray(x, magnitudes.dtype) for x in tolerances)
+    cutoff, multiplet = (xp.asarray(x, magnitudes.dtype) for x in tolerances[:2])
     top = scale_of(magnitudes, -1)
     values = magnitudes / top
     squares = xp.concatenate([values, rest[..., None] / top], -1) ** 2
@@ -62,7 +63,8 @@ def truncate(
     parts_multiplet = xp.abs(values - after) < multiplet * values
     # The largest rank whose last value is not dropped and ends a multiplet, or else 1.
     ranks = xp.arange(1, values.shape[-1] + 1, dtype=xp.int32)
-    return xp.max(xp.where(is_dropped | parts_multiplet, 1, ranks), -1)
+    rank = xp.max(xp.where(is_dropped | parts_multiplet, 1, ranks), -1)
+    return rank if tolerances.min_rank is None else xp.maximum(rank, tolerances.min_rank)
 
 
 def kept_counts(

@@ -10,7 +10,14 @@ import numpy as np
 from tenferro_jax._plan import tables
 from tenferro_jax._plan.grouped.jobs import Jobs, Sizes
 from tenferro_jax._plan.grouped.tile_shape import TileShape
-from tenferro_jax._plan.grouped.tile_table import TERM, Shapes, Sums, product_tables, tiling_of
+from tenferro_jax._plan.grouped.tile_table import (
+    TERM,
+    Shapes,
+    Sums,
+    count_negated,
+    product_tables,
+    tiling_of,
+)
 from tenferro_jax._plan.mma import FMA, MmaAtom
 from tenferro_jax._plan.problem import LHS, OUT, RHS, Arithmetic
 from tenferro_jax._plan.shapes import ceil_div
@@ -76,6 +83,7 @@ class Grouped:
     k_major: tuple[bool, bool]
     family: Family
     atom: MmaAtom
+    is_signed: bool
     buffers: int
     jobs: int
     tiles: int
@@ -123,13 +131,15 @@ def _by_launch(positions: list[int]) -> list[list[int]]:
     return [part.tolist() for part in np.array_split(positions, max(launches, _FEWEST_CAPTURED))]
 
 
-def _sums(problem: GroupedGemm, jobs: Jobs, first_buffers: tuple[int, ...]) -> Sums:
-    sides = jobs.sides
+def _sums(
+    problem: GroupedGemm, jobs: Jobs, first_buffers: tuple[int, ...], is_signed: bool
+) -> Sums:
+    sides, negated = jobs.sides, jobs.negated
     addresses = tables.address(np.array(first_buffers)[:, None] + jobs.buffers, jobs.offsets)
     if not sides.all() or (addresses[OUT, 1:] < addresses[OUT, :-1]).any():
         order = jobs.by_output()[0]
         order = order[sides[2, order] > 0]
-        sides, addresses = sides[:, order], addresses[:, order]
+        sides, addresses, negated = sides[:, order], addresses[:, order], negated[order]
     (m, n, k), (lhs, rhs, out), (lhs_inner, rhs_inner) = sides, addresses, problem.k_major
     pitches = {"lhs_pitch": k if lhs_inner else m, "rhs_pitch": k if rhs_inner else n}
     terms = tables.records(TERM, len(k), lhs=lhs, rhs=rhs, k=k, **pitches)
@@ -137,6 +147,10 @@ def _sums(problem: GroupedGemm, jobs: Jobs, first_buffers: tuple[int, ...]) -> S
     is_edge[1:-1] = out[1:] != out[:-1]
     (edges,) = is_edge.nonzero()
     firsts = edges[:-1]
+    if is_signed:
+        terms["negated"] = negated
+        if len(firsts) < len(terms):
+            terms = terms.take((2 * out - negated).argsort(kind="stable"))
     return Sums(out[firsts], m[firsts], n[firsts], firsts, edges[1:] - firsts, terms)
 
 
@@ -161,9 +175,12 @@ def _launch(
     reads = tables.padded_list(operands, len(results) + 2)
 
     family, shapes, atom = _tiles_for(arithmetic, target)
-    sums = _sums(problem, jobs, (0, len(positions), len(reads)))
+    is_signed = bool(np.count_nonzero(jobs.negated))
+    sums = _sums(problem, jobs, (0, len(positions), len(reads)), is_signed)
     tiling = tiling_of(sums, shapes, target, family.blocks_per_sm, problem.is_hurried)
     work = product_tables(sums, shapes, problem.k_major, tiling)
+    if is_signed:
+        count_negated(work, shapes)
     if sums.rows @ sums.columns < sum(sizes[OUT]):
         work = work.with_fills(*_gaps(sums, len(reads), sizes[OUT]))
     owners = work.owners
@@ -184,6 +201,7 @@ def _launch(
         problem.k_major,
         family,
         atom,
+        is_signed,
         buffers=len(reads) + len(writes),
         jobs=len(jobs),
         tiles=len(owners),

@@ -14,15 +14,18 @@ Sizes = tuple[tuple[int, ...], ...]  # the elements in each buffer of lhs, of rh
 
 
 class Jobs(Table):
-    """A column for each job: m, n, k, the offsets of three packed blocks, and a buffer.
+    """A column for each job: m, n, k, the offsets of three packed blocks, a buffer, and 1 if the
+    product is negated.
 
     The operands and the result are lists of buffers of one length. A job's three blocks lie in the
     buffers at one position.
     """
 
     @classmethod
-    def of(cls, sides: Iterable[Any], offsets: Iterable[Any], buffer: Any = 0) -> Self:
-        rows = *sides, *offsets, buffer
+    def of(
+        cls, sides: Iterable[Any], offsets: Iterable[Any], buffer: Any = 0, negated: Any = 0
+    ) -> Self:
+        rows = *sides, *offsets, buffer, negated
         values = np.empty((len(rows), np.broadcast(*rows).size), np.int64)
         for position, row in enumerate(rows):
             values[position] = row
@@ -42,6 +45,10 @@ class Jobs(Table):
     @property
     def buffers(self) -> np.ndarray:
         return self.values[6]
+
+    @property
+    def negated(self) -> np.ndarray:
+        return self.values[7]
 
     @property
     def block_sizes(self) -> np.ndarray:
@@ -70,7 +77,7 @@ class Jobs(Table):
     def in_buffers(self, positions: Any) -> Self:
         """The jobs at some ascending positions of the lists, for lists of those buffers alone."""
         values = self.values[:, np.isin(self.buffers, positions)]
-        return self.of(values[:3], values[3:6], np.searchsorted(positions, values[6]))
+        return self.of(values[:3], values[3:6], np.searchsorted(positions, values[6]), values[7])
 
     def with_offsets(self, tensor: int, offsets: np.ndarray) -> Self:
         values = self.values.copy()
@@ -79,7 +86,7 @@ class Jobs(Table):
 
     def swapped(self) -> Self:
         """The jobs of the transposed products."""
-        return type(self)(self.values[[1, 0, 2, 4, 3, 5, 6]])
+        return type(self)(self.values[[1, 0, 2, 4, 3, 5, 6, 7]])
 
     def repeated(self, times: int, strides: Sequence[Sequence[int]]) -> Self:
         """Each repeat moves each block on by the stride of its tensor and buffer."""
@@ -100,7 +107,7 @@ class Jobs(Table):
             sides, factors, flags = (m, k, n), (OUT, RHS), (False, not transposed[RHS])
         else:
             sides, factors, flags = (k, n, m), (LHS, OUT), (not transposed[LHS], False)
-        jobs = self.of(sides, self.offsets[[*factors, side]], self.buffers)
+        jobs = self.of(sides, self.offsets[[*factors, side]], self.buffers, self.negated)
         if transposed[side]:
             return jobs.swapped(), factors[::-1], (not flags[1], not flags[0])
         return jobs, factors, flags

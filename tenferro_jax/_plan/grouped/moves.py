@@ -22,17 +22,18 @@ from tenferro_jax._plan.target import WARP
 
 THREADS = 256
 STRAND = 8  # the elements that a thread moves at once
+_SCALED, _SUMMED = 1, 2  # the boxes have coefficients; and they may add up too
 _MOST_WARPS = 1 << 16  # past which each takes several turns, so that the tables stay small
 
 
 class Moves(Table):
     """Boxes to copy between two lists of buffers, of which one has a single buffer.
 
-    No element is written twice, except that weighted boxes with one destination add up. If the
+    No element is written twice, except where weighted boxes with one destination add up. If the
     same holds of the sources, the moves can be reversed, as their derivative needs.
 
     The last axis of the values runs over the boxes. Before it, each axis of a box has its extent
-    and two strides; then come the coefficient's bits and two offsets; then whether the boxes are
+    and two strides; then come the coefficient's bits and two offsets; then how the boxes are
     weighted, and two buffers.
     """
 
@@ -43,13 +44,15 @@ class Moves(Table):
         offsets: Iterable[Any],
         buffers: Iterable[Any] = (0, 0),
         coefficients: Any = None,
+        adds: bool = True,
     ) -> Self:
         """Each axis has an extent and two strides. These are numbers, or have one for each box.
 
-        The coefficients are real.
+        The coefficients are real. If it `adds`, boxes that have them may share a destination.
         """
         weights = 0 if coefficients is None else np.asarray(coefficients, "f8").view(np.int64)
-        rows = *axes, (weights, *offsets), (coefficients is not None, *buffers)
+        weighting = 0 if coefficients is None else _SUMMED if adds else _SCALED
+        rows = *axes, (weights, *offsets), (weighting, *buffers)
         values = np.empty((len(rows), 3, np.broadcast(*rows[-2], *rows[-1]).size), np.int64)
         for i, (first, source, result) in enumerate(rows):
             values[i, 0], values[i, 1], values[i, 2] = first, source, result
@@ -58,7 +61,7 @@ class Moves(Table):
 
     def _gathered(self) -> Self:
         """With the terms of each sum side by side."""
-        if not self.is_weighted:
+        if not self.adds:
             return self
         order = self.addresses(RESULT).argsort(kind="stable")
         return type(self)(self.values[:, :, order])
@@ -83,6 +86,10 @@ class Moves(Table):
         return bool(len(self) and self.values[-1, 0, 0])
 
     @property
+    def adds(self) -> bool:
+        return bool(len(self) and self.values[-1, 0, 0] == _SUMMED)
+
+    @property
     def coefficients(self) -> np.ndarray | None:
         return self.values[-2, 0].view("f8") if self.is_weighted else None
 
@@ -104,7 +111,7 @@ class Moves(Table):
     @property
     def written(self) -> np.ndarray:
         """The elements that each box is the first to write."""
-        return self.counts * (self.terms > 0) if self.is_weighted else self.counts
+        return self.counts * (self.terms > 0) if self.adds else self.counts
 
     def stays_in_place(self) -> bool:
         """Whether every element keeps its offset, and its value."""
@@ -122,7 +129,7 @@ class Moves(Table):
         """With one more axis, along which whole buffers of the given sizes follow one another."""
         strides = (np.array(sizes[t], np.int64)[self.buffers[t]] for t in (SOURCE, RESULT))
         axes = [(times, *strides), *self.axes]
-        return self.of(axes, self.offsets, self.buffers, self.coefficients)
+        return self.of(axes, self.offsets, self.buffers, self.coefficients, self.adds)
 
     def merged_axes(self) -> np.ndarray:
         """The result's innermost first, with those joined that every box lets join."""
@@ -154,6 +161,7 @@ class BlockCopy(NamedTuple):
 class MoveBlocks:
     dtype: np.dtype
     is_weighted: bool
+    adds: bool
     buffers: int
     moves: int
     blocks: int
@@ -198,6 +206,7 @@ def plan_moves(problem: BlockCopy) -> Plan:
         kernel = MoveBlocks(
             dtype,
             own.is_weighted,
+            own.adds,
             buffers=len(reads) + len(writes),
             moves=len(own),
             blocks=len(owners) * WARP // THREADS,
@@ -220,7 +229,7 @@ def _tables(moves: Moves, places: Sequence[Any]) -> tuple[np.ndarray, np.ndarray
     words[:2] = count, len(axes)
     fields = words[2:].reshape(2 + len(axes), 3, count)
     fields[0, 0], fields[0, 1] = warps.cumsum() - warps, warps
-    fields[0, 2] = moves.terms if moves.is_weighted else 1
+    fields[0, 2] = moves.terms if moves.adds else 1
     fields[1], fields[2:] = moves.values[-2], axes
     for side in SOURCE, RESULT:
         fields[1, 1 + side] += address(places[side], 0)

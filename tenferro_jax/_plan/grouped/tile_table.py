@@ -17,7 +17,7 @@ from tenferro_jax._plan.target import Target
 # GroupedTerm and GroupedRegion in grouped.cuh. Unnamed padding would hold stray bytes, and programs
 # would then miss JAX's persistent cache.
 TERM = np.dtype(
-    [("lhs", "u8"), ("rhs", "u8"), *((x, "u4") for x in ("lhs_pitch", "rhs_pitch", "k", "unused"))]
+    [("lhs", "u8"), ("rhs", "u8"), *((x, "u4") for x in ("lhs_pitch", "rhs_pitch", "k", "negated"))]
 )
 REGION = np.dtype(
     [
@@ -25,7 +25,7 @@ REGION = np.dtype(
         *((name, "u4") for name in ("out_pitch", "top", "left", "height", "width", "first_tile")),
         *((name, "u4") for name in ("first_term", "terms", "scratch", "counter")),
         *((name, "u2") for name in ("tile_rows", "tile_columns", "split", "split_k")),
-        *((name, "u4") for name in ("shape", "unused")),
+        *((name, "u4") for name in ("shape", "negated_k_tiles")),
     ]
 )
 
@@ -49,7 +49,7 @@ class Sums(NamedTuple):
     columns: np.ndarray
     firsts: np.ndarray
     counts: np.ndarray
-    terms: np.ndarray  # of TERM
+    terms: np.ndarray  # of TERM; in each sum, those that are negated come first
 
 
 class Tables(NamedTuple):
@@ -216,6 +216,15 @@ def product_tables(sums: Sums, shapes: Shapes, k_major: Sequence[bool], tiling: 
         tiles = tiles.repeat(split_k)
     regions["first_tile"] = starts_of(tiles)
     return Tables(regions, terms, tiles, scratch, counters)
+
+
+def count_negated(tables: Tables, shapes: Shapes) -> None:
+    """The kernel sums the K-tiles of a region's negated terms, negates that, and adds the rest."""
+    regions, terms = tables.regions, tables.terms
+    before = np.zeros((len(shapes.depths), len(terms) + 1))
+    _pieces(terms["k"] * terms["negated"], shapes.depths).cumsum(axis=1, out=before[:, 1:])
+    shape, first = regions["shape"], regions["first_term"]
+    regions["negated_k_tiles"] = before[shape, first + regions["terms"]] - before[shape, first]
 
 
 def _split_regions(

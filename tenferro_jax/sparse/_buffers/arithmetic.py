@@ -1,5 +1,6 @@
 """A tensor's buffer as a vector, with JAX's promotion."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,6 +39,14 @@ def conjugated(x: Values) -> Values:
 
 def part_of(function: Function, x: Values) -> Values:
     return mapped(function, x, real_dtype(x.dtype) if x.dtype.kind == "c" else None)
+
+
+@np.errstate(all="ignore")
+def of_few(function: Callable[[Any], Any], x: Values) -> Values:
+    """Eagerly in NumPy, where a split's values are anyway: XLA would compile for each size."""
+    if runner_for(x) is TRACED:
+        return Values(function(TRACED.take(x)))
+    return InNumPy(np.atleast_1d(function(x.for_numpy())))
 
 
 def with_scalar(op: str, function: Function, x: Values, scalar: Any) -> Values:

@@ -19,8 +19,10 @@ from tenferro_jax.sparse._plan.layouts import (
     moves_between,
     stored,
 )
+from tenferro_jax.sparse._plan.signs import block_signs, grading_of, permutation
 from tenferro_jax.sparse._plan.steps import Copy, Recipe
 from tenferro_jax.sparse._structure import Structure
+from tenferro_jax.sparse._symmetry import Crossings
 
 
 @planned
@@ -31,11 +33,12 @@ def in_order(keys: Keys, labels: Labels) -> tuple[Keys, np.ndarray]:
     return Keys(labels, Table(indices[order])), order
 
 
-def plan_transpose(structure: Structure, axes: Labels) -> Recipe:
-    keys, layout = stored(structure)
-    keys, order = in_order(keys, axes)
+def plan_transpose(structure: Structure, axes: Labels, owed: Crossings) -> Recipe:
+    given, layout = stored(structure)
+    keys, order = in_order(given, axes)
+    signs = block_signs(grading_of(structure), keys, owed ^ permutation(given.labels, axes))
     recipe, rule = Recipe(structure.size), structure.rule
-    buffer = copied(recipe, 0, layout.of(order), end_to_end(keys, structure.axes))
+    buffer = copied(recipe, 0, layout.of(order), end_to_end(keys, structure.axes), signs)
     rule = rule and ChargeRule(rule.symmetry, tuple(rule.legs[i] for i in axes), rule.charge)
     own = tuple(structure.axes[i] for i in axes)
     return recipe.giving(Structure(own, keys.indices, rule, structure.size), buffer)

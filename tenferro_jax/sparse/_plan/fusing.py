@@ -1,6 +1,7 @@
 """The steps that join legs into one, and part them again."""
 
 from collections.abc import Sequence
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
@@ -17,12 +18,28 @@ from tenferro_jax.sparse._legs import (
     fusion_of,
     leg_of,
     sectors_of,
+    symmetry_of,
 )
-from tenferro_jax.sparse._plan.layouts import Gathering, Layout, Side, copied, gathered, stored
+from tenferro_jax.sparse._plan.layouts import (
+    Gathering,
+    Keys,
+    Layout,
+    Side,
+    copied,
+    gathered,
+    stored,
+)
+from tenferro_jax.sparse._plan.signs import (
+    block_signs,
+    closing,
+    grading_of,
+    permutation,
+    relabelled,
+)
 from tenferro_jax.sparse._plan.steps import Recipe
 from tenferro_jax.sparse._sectors import Sectors
 from tenferro_jax.sparse._structure import Structure, check_block_count, check_size
-from tenferro_jax.sparse._symmetry import Charge, Flow, Symmetry, as_charges, fused_charges
+from tenferro_jax.sparse._symmetry import Charge, Crossings, Flow, Symmetry, fused_charges
 
 Groups = tuple[Labels, ...]
 
@@ -54,7 +71,7 @@ def fusion_by_charge(
     rows = _every_combination(counts) if given is None else given.values
     charges, groups = distinct_rows(fused_charges(symmetry, parts, rows, dual))
     side = Side.grouped(tuple(range(len(parts))), rows, groups)[0]
-    return Combinations(side, as_charges(symmetry, charges), Table(side.indices))
+    return Combinations(side, symmetry.charges(charges), Table(side.indices))
 
 
 def _every_combination(counts: Sequence[int]) -> np.ndarray:
@@ -96,35 +113,49 @@ def _fused_layout(
     return keys, (layout, gathered(layout.extents, gathering, sides)[0])
 
 
-def plan_fuse(op: str, structure: Structure, groups: Groups) -> Recipe:
+def _fusion_signs(parted: Structure, groups: Groups, owed: Crossings) -> np.ndarray | None:
+    """A dual group takes the signs of its contraction, so that fusing both ends changes none."""
+    grading, legs = grading_of(parted), parted.legs
+    if not (grading and legs):
+        return None
+    axes = tuple(range(len(legs)))
+    crossings = owed ^ permutation(axes, tuple(chain(*groups)))
+    for group in groups:
+        if legs[group[0]].dual:
+            crossings ^= closing(legs, group)
+    return block_signs(grading, Keys(axes, parted.indices), crossings)
+
+
+def plan_fuse(op: str, structure: Structure, groups: Groups, owed: Crossings) -> Recipe:
     """The outcome is the result's structure."""
     rule = structure.rule
     assert rule
     legs, fusions = [], list[Combinations | None]()
     for group in groups:
         parts = tuple(rule.legs[i] for i in group)
-        if len(parts) == 1:
-            legs.append(parts[0])
-            fusions.append(None)
-            continue
-        fusions.append(
-            fusion := fusion_by_charge(op, rule.symmetry, flows_of(parts), parts[0].dual)
-        )
-        legs.append(_fused_leg(parts, fusion))
+        leg, fusion = (parts[0], None) if len(parts) == 1 else fused_leg(op, parts)
+        legs.append(leg)
+        fusions.append(fusion)
     keys, layouts = _fused_layout(structure, groups, fusions)
     result = Structure.with_rule(ChargeRule(rule.symmetry, tuple(legs), rule.charge), keys)
     recipe = Recipe(structure.size)
-    return recipe.giving(result, copied(recipe, 0, *layouts))
+    return recipe.giving(
+        result, copied(recipe, 0, *layouts, _fusion_signs(structure, groups, owed))
+    )
 
 
-def _fused_leg(parts: tuple[Leg, ...], fusion: Combinations) -> Leg:
-    axes = list(map(sectors_of, parts))
+def fused_leg(
+    op: str, parts: tuple[Leg, ...], given: Table | None = None
+) -> tuple[Leg, Combinations]:
+    """Of the `given` combinations of the parts' sectors, or of all."""
+    symmetry, dual, axes = symmetry_of(parts[0]), parts[0].dual, list(map(sectors_of, parts))
+    fusion = fusion_by_charge(op, symmetry, flows_of(parts), dual, given)
     check_size(axes, fusion.side.indices)
     sectors = Sectors(zip(fusion.charges, fusion.side.sized(axes).sizes.tolist(), strict=True))
-    return leg_of(sectors, parts[0].dual, parts[0].symmetry, LegParts(parts, fusion.combinations))
+    return leg_of(sectors, dual, symmetry, LegParts(parts, fusion.combinations)), fusion
 
 
-def plan_unfuse(op: str, structure: Structure, axis: int) -> Recipe:
+def plan_unfuse(op: str, structure: Structure, axis: int, owed: Crossings) -> Recipe:
     """The outcome is the result's structure."""
     rule = structure.rule
     assert rule
@@ -141,7 +172,8 @@ def plan_unfuse(op: str, structure: Structure, axis: int) -> Recipe:
     fusions = [fusion if i == axis else None for i in range(len(groups))]
     result, source = _fused_layout(parted, groups, fusions)[1]
     recipe = Recipe(structure.size)
-    return recipe.giving(parted, copied(recipe, 0, source, result))
+    signs = _fusion_signs(parted, groups, relabelled(owed, groups))
+    return recipe.giving(parted, copied(recipe, 0, source, result, signs))
 
 
 @planned

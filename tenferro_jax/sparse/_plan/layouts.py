@@ -72,18 +72,20 @@ def stored(structure: Structure) -> tuple[Keys, Layout]:
     return keys, end_to_end(keys, structure.axes)
 
 
-def moves_between(source: Layout, result: Layout) -> Moves:
+def moves_between(source: Layout, result: Layout, signs: np.ndarray | None = None) -> Moves:
     """Both have the same blocks. The source is repeated along a label that it lacks."""
     axes = [
         (extents, source.strides.get(label, 0), result.strides[label])
         for label, extents in result.extents.items()
     ]
-    return Moves.of(axes, (source.offsets, result.offsets))
+    return Moves.of(axes, (source.offsets, result.offsets), coefficients=signs, adds=False)
 
 
-def copied(recipe: Recipe, buffer: int, source: Layout, result: Layout) -> int:
-    """The buffer that has the `result` layout. It is the given one if nothing need move."""
-    moves = moves_between(source, result)
+def copied(
+    recipe: Recipe, buffer: int, source: Layout, result: Layout, signs: np.ndarray | None = None
+) -> int:
+    """The buffer that has the `result` layout. It is the given one if nothing need change."""
+    moves = moves_between(source, result, signs)
     if source.size == result.size and moves.stays_in_place() and moves.counts.sum() == result.size:
         return buffer
     return recipe.add(Copy(buffer, moves, result.size))

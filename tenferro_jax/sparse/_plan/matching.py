@@ -5,6 +5,7 @@ a product, which suits large blocks and often moves no data; or tuples that meet
 are fused first, which makes few, large and still wholly dense matrices out of many small ones.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,8 @@ class Meeting(NamedTuple):
     pairs: int
 
 
-class Matching(NamedTuple):
+@dataclass(frozen=True, eq=False)  # so that its signs are kept under it
+class Matching:
     sides: tuple[Side, ...]
     blocks: tuple[Selection, Selection]  # of lhs and rhs, those that take part
     matrices: tuple[Gathering, ...]  # of lhs, rhs and the result

@@ -18,9 +18,11 @@ from tenferro_jax.sparse._charges import rule_of_product
 from tenferro_jax.sparse._plan.copies import in_order
 from tenferro_jax.sparse._plan.layouts import Axes, Keys, Layout, copied, end_to_end
 from tenferro_jax.sparse._plan.pairs import LaidOut, contracted
+from tenferro_jax.sparse._plan.signs import Grading, block_signs, contraction, relabelled
 from tenferro_jax.sparse._plan.steps import Ones, Recipe
 from tenferro_jax.sparse._sectors import Sectors, merged_sectors
 from tenferro_jax.sparse._structure import Structure
+from tenferro_jax.sparse._symmetry import Crossings
 
 
 class Subscripts(NamedTuple):
@@ -65,9 +67,16 @@ def path_by(optimizer: Any, subscripts: Subscripts, structures: Sequence[Structu
 
 
 def plan_einsum(
-    model: SparseModel, subscripts: Subscripts, optimize: Any, *structures: Structure
+    model: SparseModel,
+    subscripts: Subscripts,
+    optimize: Any,
+    owed: tuple[Crossings, ...],
+    *structures: Structure,
 ) -> Recipe:
-    """`optimize` is a name, a truth value or a path. The outcome is the result's structure."""
+    """`optimize` is a name, a truth value or a path. The outcome is the result's structure.
+
+    With fermionic legs, `owed` holds the signs that each operand's values still lack.
+    """
     equation = _equation(subscripts, tuple([len(x.axes) for x in structures]))
     named = dict(zip(subscripts.names, structures, strict=True))
     rule = rule_of_product(subscripts.op, named, equation.inputs, equation.output)
@@ -76,24 +85,29 @@ def plan_einsum(
         equation = replace(equation, extents=tuple([x.total for x in axes]))
     alone, products = _schedule(subscripts.op, equation, optimize)
 
+    grading = Grading.of(rule.symmetry, axes) if rule and rule.symmetry.fermionic else None
     recipe, waiting = Recipe(*[x.size for x in structures]), {}
     for number, (structure, labels) in enumerate(zip(structures, equation.inputs, strict=True)):
-        waiting[number] = x = _operand(number, structure, labels, axes)
+        x = _operand(number, structure, labels, axes)
+        if grading and structure.legs:
+            ends = tuple(zip(labels, [leg.dual for leg in structure.legs], strict=True))
+            x = x._replace(ends=ends, owed=relabelled(owed[number], tuple(zip(labels))))
+        waiting[number] = x
         if alone[number]:
             kept = tuple(label for label in x.keys.labels if label not in alone[number])
             ones = _ones(recipe, x, alone[number], axes)
-            waiting[number] = contracted(recipe, (x, ones), kept, False, axes, model)
+            waiting[number] = contracted(recipe, (x, ones), kept, False, axes, model, grading)
     for number, (lhs, rhs), labels in products:
         pair = waiting.pop(lhs), waiting.pop(rhs)
-        waiting[number] = contracted(recipe, pair, labels, not waiting, axes, model)
+        waiting[number] = contracted(recipe, pair, labels, not waiting, axes, model, grading)
 
-    ((buffer, keys, layout),) = waiting.values()
+    ((buffer, keys, layout, ends, crossings),) = waiting.values()
     if not products:
         keys, order = in_order(keys, equation.output)
-        layout = layout.of(order)
+        layout, crossings = layout.of(order), crossings ^ contraction(ends, equation.output)[0]
     if not products or layout.order is None:
-        result = end_to_end(keys, axes)
-        buffer, layout = copied(recipe, buffer, layout, result), result
+        result, signs = end_to_end(keys, axes), block_signs(grading, keys, crossings)
+        buffer, layout = copied(recipe, buffer, layout, result, signs), result
     own = tuple([axes[label] for label in equation.output])
     return recipe.giving(Structure(own, keys.indices, rule, layout.size), buffer)
 

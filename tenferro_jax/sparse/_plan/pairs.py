@@ -29,8 +29,17 @@ from tenferro_jax.sparse._plan.matching import (
     match_coupled,
     meeting,
 )
+from tenferro_jax.sparse._plan.signs import (
+    Ends,
+    Grading,
+    PairSigns,
+    block_signs,
+    contraction,
+    pair_signs,
+)
 from tenferro_jax.sparse._plan.steps import Entrywise, Multiply, Recipe
 from tenferro_jax.sparse._structure import check_size
+from tenferro_jax.sparse._symmetry import NO_CROSSINGS, Crossings
 
 
 class LaidOut(NamedTuple):
@@ -39,6 +48,9 @@ class LaidOut(NamedTuple):
     buffer: int
     keys: Keys
     layout: Layout
+    # With fermionic legs: their order, which need not be the keys', and the signs yet to come.
+    ends: Ends = ()
+    owed: Crossings = NO_CROSSINGS
 
 
 class _Orientation(NamedTuple):
@@ -62,6 +74,7 @@ def contracted(
     is_last: bool,
     axes: Axes,
     model: SparseModel,
+    grading: Grading | None,
 ) -> LaidOut:
     """Every label is in two of the three tensors at least. The last result's keys are in order."""
     lhs, rhs = operands
@@ -69,8 +82,12 @@ def contracted(
     summed = tuple([x for x in larger.keys.labels if x not in out])
     pattern = lhs.keys, rhs.keys, summed, out
     met = meeting(*pattern)
+    crossings, ends = contraction(lhs.ends + rhs.ends, out if is_last and grading else None)
+    crossings ^= lhs.owed ^ rhs.owed
     if model.is_eager and met.sides[BATCH].labels and not summed:
-        return _entry_by_entry(recipe, operands, match_blocks(*pattern, False, is_last), axes)
+        matching = match_blocks(*pattern, False, is_last)
+        each = block_signs(grading, matching.result, crossings)
+        return LaidOut(*_entry_by_entry(recipe, operands, matching, axes, each), ends)
 
     options = []
     if met.pairs <= MOST_UNFUSED_PAIRS:
@@ -81,7 +98,10 @@ def contracted(
         options.append(
             _weighed(fused or match_blocks(*pattern, True, is_last), operands, axes, model)
         )
-    return _multiplied(recipe, operands, min(options, key=lambda option: option.seconds), axes)
+    best, signs = min(options, key=lambda option: option.seconds), PairSigns()
+    if grading and crossings:
+        signs = pair_signs(grading, lhs.keys, rhs.keys, best.matching, crossings)
+    return LaidOut(*_multiplied(recipe, operands, best, axes, signs), ends, signs.owed)
 
 
 def _may_be_beaten(apart: _Option, operands: tuple[LaidOut, LaidOut], model: SparseModel) -> bool:
@@ -159,15 +179,15 @@ def _as_matrices(option: _Option, tensor: int, extents: PerBlock) -> tuple[Layou
 
 
 def _multiplied(
-    recipe: Recipe, operands: tuple[LaidOut, LaidOut], option: _Option, axes: Axes
-) -> LaidOut:
+    recipe: Recipe, operands: tuple[LaidOut, LaidOut], option: _Option, axes: Axes, signs: PairSigns
+) -> tuple[int, Keys, Layout]:
     matching, buffers, starts = option.matching, [], []
-    for tensor, (buffer, _, layout) in enumerate(operands):
+    for tensor, (buffer, _, layout, *_) in enumerate(operands):
         layout = layout.of(matching.blocks[tensor])
         own = layout.offsets
         if not option.orientations[tensor].is_in_place:
             matrices, own = _as_matrices(option, tensor, layout.extents)
-            buffer = copied(recipe, buffer, layout, matrices)
+            buffer = copied(recipe, buffer, layout, matrices, signs.copies[tensor])
         buffers.append(buffer)
         starts.append(own)
 
@@ -187,23 +207,25 @@ def _multiplied(
     if is_swapped:  # the transposed product
         buffers, transposed = buffers[::-1], (not rhs_flipped, not lhs_flipped)
         extents, offsets = extents[[1, 0, 2]], offsets[[1, 0, 2]]
-    step = Multiply(
-        buffers[0], buffers[1], extents, offsets, option.batches, transposed, result.size
-    )
-    return LaidOut(recipe.add(step), keys, result)
+    shape = extents, offsets, option.batches, transposed, result.size
+    return recipe.add(Multiply(buffers[0], buffers[1], *shape, signs.negated)), keys, result
 
 
 def _entry_by_entry(
-    recipe: Recipe, operands: tuple[LaidOut, LaidOut], matching: Matching, axes: Axes
-) -> LaidOut:
+    recipe: Recipe,
+    operands: tuple[LaidOut, LaidOut],
+    matching: Matching,
+    axes: Axes,
+    signs: np.ndarray | None,
+) -> tuple[int, Keys, Layout]:
     """Where nothing is summed, as in scaling a leg. As products, the matrices would be tiny."""
     result = end_to_end(matching.result, axes)
+    is_spread = [len(x.keys.labels) < len(matching.result.labels) for x in operands]
+    both = (signs, None) if is_spread[LHS] else (None, signs)
     factors = [
-        copied(recipe, buffer, layout.of(blocks).of(products), result)
-        for (buffer, _, layout), blocks, products in zip(
-            operands, matching.blocks, matching.products, strict=False
+        copied(recipe, x.buffer, x.layout.of(blocks).of(products), result, own)
+        for x, blocks, products, own in zip(
+            operands, matching.blocks, matching.products, both, strict=False
         )
     ]
-    return LaidOut(
-        recipe.add(Entrywise(factors[0], factors[1], "multiply")), matching.result, result
-    )
+    return recipe.add(Entrywise(factors[0], factors[1], "multiply")), matching.result, result

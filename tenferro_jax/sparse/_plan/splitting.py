@@ -9,6 +9,7 @@ from tenferro_jax._plan.grouped.moves import Moves
 from tenferro_jax._plan.linalg.problem import FACTOR_COUNTS, Kind
 from tenferro_jax._plan.problem import Labels
 from tenferro_jax._plan.tables import Table, expand, positions_among, row_codes, starts_of
+from tenferro_jax.sparse._allowed import every_sector
 from tenferro_jax.sparse._legs import ChargeRule, flows_of, leg_of
 from tenferro_jax.sparse._plan.fusing import Combinations, fusion_by_charge
 from tenferro_jax.sparse._plan.layouts import (
@@ -21,10 +22,11 @@ from tenferro_jax.sparse._plan.layouts import (
     gathered,
     stored,
 )
+from tenferro_jax.sparse._plan.signs import Grading, block_signs, grading_of, permutation
 from tenferro_jax.sparse._plan.steps import Copy, Decompose, Entrywise, Norm, Recipe
 from tenferro_jax.sparse._sectors import Sectors
 from tenferro_jax.sparse._structure import Structure, check_block_count, check_size
-from tenferro_jax.sparse._symmetry import Charge, Flow, Symmetry, total_charge
+from tenferro_jax.sparse._symmetry import NO_CROSSINGS, Charge, Crossings, Flow, Symmetry
 
 _OP = "sparse.split"
 
@@ -36,6 +38,9 @@ class Cut(NamedTuple):
     columns: Labels
     left: Labels
     right: Labels
+    owed: Crossings = NO_CROSSINGS  # by the tensor's values
+    # Between the tensor and the matrices, if those are to be the map that its contraction is.
+    closing: Crossings = NO_CROSSINGS
 
 
 class _Pattern(NamedTuple):
@@ -83,7 +88,7 @@ def _bond_sectors(pattern: _Pattern) -> _BondSectors:
     symmetry, flows, charge, cut = pattern
     rows = fusion_by_charge(_OP, symmetry, tuple(flows[i] for i in cut.rows), False)
     columns = fusion_by_charge(_OP, symmetry, tuple(flows[i] for i in cut.columns), True)
-    across = {total_charge(symmetry, [q, charge]): i for i, q in enumerate(columns.charges)}
+    across = {symmetry.total(q, charge): i for i, q in enumerate(columns.charges)}
     pairs = [(i, across[q]) for i, q in enumerate(rows.charges) if q in across]
     down, right = np.array(pairs, np.int64).reshape(-1, 2).T
     return _BondSectors((rows, columns), (down, right), tuple(rows.charges[i] for i, _ in pairs))
@@ -100,9 +105,9 @@ def _into_matrices(pattern: _Pattern, indices: Table) -> Gathering:
 @planned
 def bond_matrices(structure: Structure, cut: Cut) -> BondMatrices:
     fusions, groups, charges = _bond_sectors(_pattern(structure, cut))
-    for fusion, labels in zip(fusions, cut, strict=False):
+    for fusion, labels in zip(fusions, cut[:2], strict=False):
         check_size([structure.axes[i] for i in labels], fusion.side.indices)
-    rows, columns = (x.of(y).sized(structure.axes) for x, y in zip(fusions, cut, strict=False))
+    rows, columns = (x.of(y).sized(structure.axes) for x, y in zip(fusions, cut[:2], strict=False))
     shapes = np.array([rows.sizes[groups[0]], columns.sizes[groups[1]]])
     return BondMatrices(charges, shapes, (rows, columns))
 
@@ -110,10 +115,10 @@ def bond_matrices(structure: Structure, cut: Cut) -> BondMatrices:
 def _packed(recipe: Recipe, structure: Structure, cut: Cut, is_transposed: bool) -> int:
     order, sides = [1, 0] if is_transposed else [0, 1], bond_matrices(structure, cut).sides
     gathering = _into_matrices(_pattern(structure, cut), structure.indices).in_order(order)
-    layout = stored(structure)[1]
-    return copied(
-        recipe, 0, layout, gathered(layout.extents, gathering, [sides[i] for i in order])[0]
-    )
+    keys, layout = stored(structure)
+    matrices = gathered(layout.extents, gathering, [sides[i] for i in order])[0]
+    crossings = cut.owed ^ permutation(keys.labels, cut.rows + cut.columns) ^ cut.closing
+    return copied(recipe, 0, layout, matrices, block_signs(grading_of(structure), keys, crossings))
 
 
 def plan_matrices(structure: Structure, cut: Cut) -> Recipe:
@@ -149,7 +154,7 @@ def plan_eigenvectors(sides: tuple[int, ...], chosen: Table, is_complex: bool) -
 def _factor_blocks(pattern: _Pattern, factor: int, kept: bytes) -> tuple[Keys, Gathering]:
     """A factor has every combination of its own legs, in each of the sectors that are `kept`."""
     fusions, groups, _ = _bond_sectors(pattern)
-    side, own, out = fusions[factor].side, pattern.cut[factor], pattern.cut[2 + factor]
+    side, own, out = fusions[factor].side, pattern.cut[:2][factor], pattern.cut[2:4][factor]
     (sectors,) = np.frombuffer(kept, bool).nonzero()
     counts = np.bincount(side.groups)[groups[factor][sectors]]
     check_block_count(counts.sum(), f"{_OP}: a factor would have")
@@ -180,6 +185,11 @@ def plan_factors(structure: Structure, cut: Cut, storage: Storage) -> Recipe:
     widths = matrices.shapes.min(axis=0) if storage.is_whole else counts
     recipe = Recipe(*(matrices.shapes @ widths).tolist(), *[bond.total] * sum(storage.weighted))
 
+    grading = Grading.of(rule.symmetry, axes) if rule.symmetry.fermionic else None
+    crossings = (
+        permutation((*cut.rows, label), cut.left),
+        permutation((label, *cut.columns), cut.right) ^ cut.closing,
+    )
     results, structures = [], []
     for factor, own in enumerate([leg.conj(), leg]):
         keys, gathering = _factor_blocks(pattern, factor, (counts > 0).tobytes())
@@ -187,15 +197,18 @@ def plan_factors(structure: Structure, cut: Cut, storage: Storage) -> Recipe:
         order = [0, 1] if storage.transposed[factor] == bool(factor) else [1, 0]
         sides = matrices.sides[factor], SizedSide((label,), widths)
         source = gathered(result.extents, gathering.in_order(order), [sides[i] for i in order])[0]
-        buffer = copied(recipe, factor, source, result)
+        buffer = copied(
+            recipe, factor, source, result, block_signs(grading, keys, crossings[factor])
+        )
         if storage.weighted[factor]:
             weights = Layout({}, {label: 1}, starts_of(counts)[gathering.owners], bond.total)
             spread = copied(recipe, 2 + sum(storage.weighted[:factor]), weights, result)
             buffer = recipe.add(Entrywise(buffer, spread, "multiply"))
         legs = tuple([own if i == label else rule.legs[i] for i in keys.labels])
-        charge = rule.charge if factor else total_charge(rule.symmetry)
+        charge = rule.charge if factor else rule.symmetry.neutral
         own_rule = ChargeRule(rule.symmetry, legs, charge)
         results.append(buffer)
         structures.append(Structure.with_rule(own_rule, keys.indices, result.size))
-    values = Structure((bond,), Table(np.arange(len(bond))[:, None]), None, bond.total)
+    is_implied = not rule.symmetry.fermionic and all(x.is_additive for x in rule.symmetry.groups)
+    values = every_sector(bond, None if is_implied else rule.symmetry)
     return recipe.giving((structures[0], values, structures[1]), *results)

@@ -29,6 +29,7 @@ class Multiply(NamedTuple):
     batches: np.ndarray | None  # the matrices that lie end to end in each job, if not just one
     transposed: tuple[bool, bool]
     size: int
+    negated: np.ndarray | None = None  # whether each job's product is subtracted
 
     @property
     def matrices(self) -> int:
@@ -37,15 +38,22 @@ class Multiply(NamedTuple):
     def jobs(self) -> Jobs:
         if (side := self.sides.max(initial=0)) > LONGEST_SIDE:
             raise ValueError(f"sparse: a product's matrices must have sides below 2^31, got {side}")
+        zeros = 0 * self.sides[:1]
+        negated = zeros if self.negated is None else self.negated[None]
         if self.batches is None:
-            return Jobs(np.concatenate([self.sides, self.offsets, 0 * self.sides[:1]]))
+            return Jobs(np.concatenate([self.sides, self.offsets, zeros, negated]))
         job, member = expand(self.batches)
         m, n, k = sides = self.sides[:, job]
-        return Jobs.of(sides, self.offsets[:, job] + member * np.array([m * k, k * n, m * n]))
+        offsets = self.offsets[:, job] + member * np.array([m * k, k * n, m * n])
+        return Jobs.of(sides, offsets, 0, negated[0, job])
 
     def dense_sides(self, lhs_size: int, rhs_size: int) -> tuple[int, ...] | None:
         """The batch, m, n and k, if the three buffers are just those of one batched product."""
-        if not self.sides.size or (self.sides != self.sides[:, :1]).any():
+        if (
+            self.negated is not None
+            or not self.sides.size
+            or (self.sides != self.sides[:, :1]).any()
+        ):
             return None
         (m, n, k), batch = self.sides[:, 0].tolist(), self.matrices
         firsts = np.arange(batch) if self.batches is None else starts_of(self.batches)
@@ -109,6 +117,13 @@ class Recipe:
         self.results: tuple[int, ...] = ()
         self.outcome: Any = None
         self._buffers = len(sizes)
+
+    @property
+    def is_signed(self) -> bool:
+        return any(
+            x.moves.is_weighted if isinstance(x, Copy) else getattr(x, "negated", None) is not None
+            for x in self.steps
+        )
 
     def add(self, step: BlockStep) -> int:
         """The number of the first buffer that it gives."""

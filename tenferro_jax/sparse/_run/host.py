@@ -69,16 +69,20 @@ def _multiply(step: Multiply, lhs: np.ndarray, rhs: np.ndarray) -> list[np.ndarr
     (lhs_flipped, rhs_flipped), written = step.transposed, -1
     batches = [()] * step.sides.shape[1] if step.batches is None else step.batches[:, None].tolist()
     places = (step.offsets * dtype.itemsize).tolist()
-    for batch, m, n, k, a, b, c in zip(batches, *step.sides.tolist(), *places, strict=True):
+    signs = [False] * len(batches) if step.negated is None else step.negated.tolist()
+    jobs = zip(batches, signs, *step.sides.tolist(), *places, strict=True)
+    for batch, is_negated, m, n, k, a, b, c in jobs:
         left = np.ndarray((*batch, k, m) if lhs_flipped else (*batch, m, k), dtype, lhs, a)
         right = np.ndarray((*batch, n, k) if rhs_flipped else (*batch, k, n), dtype, rhs, b)
         left, right = left.mT if lhs_flipped else left, right.mT if rhs_flipped else right
         target = np.ndarray((*batch, m, n), dtype, result, c)
         if c == written:
-            target += left @ right
+            (np.subtract if is_negated else np.add)(target, left @ right, target)
         elif target.size:
             np.matmul(left, right, target)
             written = c
+            if is_negated:
+                np.negative(target, target)
     return [result]
 
 

@@ -13,17 +13,21 @@ _MOST_INDEXED = 256  # elements in a box, past which a call for the box costs le
 class HostCopy:
     def __init__(self, moves: Moves, size: int) -> None:
         axes, counts, self._size = moves.merged_axes()[::-1], moves.counts, size
-        self._coefficients = moves.coefficients
-        self._has_gaps = moves.is_weighted or counts.sum() < size
-        is_small = (counts <= _MOST_INDEXED) & (not moves.is_weighted)
+        self._adds, self._has_gaps = moves.adds, moves.adds or counts.sum() < size
+        is_small = (counts <= _MOST_INDEXED) & (not moves.adds)
         self._sources, self._results = _indices(axes[:, :, is_small], moves.offsets[:, is_small])
         self._axes, self._offsets = axes[:, :, ~is_small], moves.offsets[:, ~is_small]
-        self.nbytes = 2 * self._sources.nbytes + self._axes.nbytes
+        self._weights = self._coefficients = None  # of each small box's elements, and of the others
+        if (given := moves.coefficients) is not None:
+            self._weights = given[is_small].repeat(counts[is_small])
+            self._coefficients = given[~is_small].tolist()
+        self.nbytes = (2 + moves.is_weighted) * self._sources.nbytes + self._axes.nbytes
 
     def run(self, source: np.ndarray) -> list[np.ndarray]:
         dtype = source.dtype
         result = (np.zeros if self._has_gaps else np.empty)(self._size, dtype)
-        result[self._results] = source.take(self._sources)
+        values = source.take(self._sources)
+        result[self._results] = values if self._weights is None else _scaled(self._weights, values)
         if not self._offsets.size:
             return [result]
         in_bytes = (self._axes[:, 0], *(self._axes[:, i] * dtype.itemsize for i in (1, 2)))
@@ -32,11 +36,22 @@ class HostCopy:
         for i, (shape, reading, writing, a, b) in enumerate(zip(*boxes, *places, strict=False)):
             box = np.ndarray(shape, dtype, source, a, reading)
             target = np.ndarray(shape, dtype, result, b, writing)
-            if self._coefficients is None:
-                target[...] = box
+            if self._coefficients is not None and self._coefficients[i] != 1:
+                box = _scaled(self._coefficients[i], box)
+            if self._adds:
+                target += box
             else:
-                target += float(self._coefficients[i]) * box
+                target[...] = box
         return [result]
+
+
+def _scaled(factors: np.ndarray | float, x: np.ndarray) -> np.ndarray:
+    """Part by part, since a complex product would turn an infinity into NaN."""
+    if x.dtype.kind != "c":
+        return factors * x
+    result = np.empty(x.shape, x.dtype)
+    result.real, result.imag = factors * x.real, factors * x.imag
+    return result
 
 
 def _indices(axes: np.ndarray, offsets: np.ndarray) -> np.ndarray:

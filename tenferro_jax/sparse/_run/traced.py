@@ -10,6 +10,7 @@ import numpy as np
 
 from tenferro_jax._ops.contraction.functions import vdot
 from tenferro_jax._ops.contraction.primitive import bind_contract
+from tenferro_jax._ops.core.arguments import check_dtype
 from tenferro_jax._ops.core.portable import cast
 from tenferro_jax._ops.core.primitive import whole
 from tenferro_jax._ops.elementwise.primitive import full
@@ -59,6 +60,8 @@ def joined(blocks: Sequence[jax.Array]) -> jax.Array:
 
 
 def _copy(step: Copy, x: jax.Array) -> list[jax.Array]:
+    if step.moves.is_weighted:
+        check_dtype("sparse", "a tensor that takes fermionic signs", x.dtype, "fc")
     return move_blocks([x], step.moves, [(step.size,)])
 
 
