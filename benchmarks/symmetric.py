@@ -32,8 +32,8 @@ from tenferro_jax.sparse._charges import structure_of_sum
 from tenferro_jax.sparse._plan.splitting import bond_matrices
 from tenferro_jax.sparse._run import _prepared
 
-_THREAD_COUNTS = 1, 4, 16
-_SIZED_PLANNERS = _prepared, bond_matrices, structure_of_sum, whole_structure
+THREAD_COUNTS = 1, 4, 16
+SIZED_PLANNERS = _prepared, bond_matrices, structure_of_sum, whole_structure
 
 at_most = partial(Bar, is_floor=False)
 Lines = Iterator[str | Bar]
@@ -65,7 +65,7 @@ def _our_sweeps(sites: int, bond: int, count: int) -> list[Sweep]:
 def _tenpy_updates(centre: Centre) -> tuple[list[float], float, int]:
     """The energies, and an update's seconds at the best number of threads, and that number."""
     found = []
-    for threads in sorted({min(n, len(os.sched_getaffinity(0))) for n in _THREAD_COUNTS}):
+    for threads in sorted({min(n, len(os.sched_getaffinity(0))) for n in THREAD_COUNTS}):
         with threadpool_limits(threads):
             runs = [tenpy.central_updates(centre) for _ in range(1 if centre.bond > 256 else 3)]
             found.append((runs[0][0], min(seconds for _, seconds in runs), threads))
@@ -126,12 +126,12 @@ def settled(program: str, sites: int = 50, bond: int = 256, count: int = 6) -> L
     yield f"{program}: a settled update at bond {bond} takes {1e3 * np.median(seconds):.2f} ms"
 
 
-def _in_ms(parts: dict[str, float]) -> str:
+def in_ms(parts: dict[str, float]) -> str:
     each = ", ".join(f"{name} {1e3 * seconds:.2f}" for name, seconds in parts.items())
     return f"{1e3 * sum(parts.values()):.1f} ms ({each})"
 
 
-def _medians(runs: list[dict[str, float]]) -> dict[str, float]:
+def medians(runs: list[dict[str, float]]) -> dict[str, float]:
     return {part: median(run[part] for run in runs) for part in runs[0]}
 
 
@@ -153,17 +153,15 @@ def _updates(model: Model, bond: int, seeds: int = 4) -> Generator[str | Bar, No
         other = Centre(model, bond, seed=seed)
         new_state.append(other.run()[1])
         known += [other.run()[1] for _ in range(5)]
-        planned.forget(*_SIZED_PLANNERS)
+        planned.forget(*SIZED_PLANNERS)
         new_sizes.append(other.run()[1])
     for _ in range(3):
         planned.clear()
         no_plans.append(centre.run()[1])
     expected, theirs, threads = _tenpy_updates(centre)
-    found = Updates._make([*map(_medians, (known, new_sizes, new_state, no_plans)), theirs])
+    found = Updates._make([*map(medians, (known, new_sizes, new_state, no_plans)), theirs])
     yield f"lattice {model.lattice}, bond {bond}: TeNPy {1e3 * theirs:.1f} ms on {threads} threads"
-    yield from (
-        f"  {name}: {_in_ms(x)}" for name, x in zip(found._fields, found[:-1], strict=False)
-    )
+    yield from (f"  {name}: {in_ms(x)}" for name, x in zip(found._fields, found[:-1], strict=False))
     yield at_most("difference of the energies", np.abs(np.subtract(energies, expected)).max(), 1e-9)
     return found
 
@@ -183,7 +181,7 @@ def large(bonds: tuple[int, ...] = (3000, 12_000)) -> Lines:
     before = tj.cuda.cache_info().compiles
     for bond in bonds:
         centre = Centre(model, bond, updates=1)
-        yield f"bond {centre.state[centre.updated[0]].shape[2]}: {_in_ms(centre.run()[1])}"
+        yield f"bond {centre.state[centre.updated[0]].shape[2]}: {in_ms(centre.run()[1])}"
     yield at_most("kernels compiled since bond 64", tj.cuda.cache_info().compiles - before, 0)
 
 

@@ -1,7 +1,7 @@
 """Random states of a spin chain and of a Hubbard cylinder, ready for DMRG in their middle."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from itertools import product
@@ -11,18 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.cases.symmetric import random_tensor
+from examples import hubbard_dmrg
 from examples import symmetric_dmrg as dmrg
 from tenferro_jax import sparse
 from tenferro_jax.sparse import BlockTensor, Leg
 
 HOPPING, REPULSION, HOLES = 1.0, 8.0, 2
-
-# A charge counts the electrons, and twice their spin. The states are: empty, down, up and both.
-_GROUP = "U1", "U1"
-_ORBITAL = Leg({(0, 0): 1, (1, -1): 1, (1, 1): 1, (2, 0): 1}, symmetry=_GROUP)
-_LOWER, _PARITY = np.eye(2, k=1), np.diag([1.0, -1])
-_REMOVE = {1: np.kron(_LOWER, np.eye(2)), -1: np.kron(_PARITY, _LOWER)}  # by spin
-_STRING = np.kron(_PARITY, _PARITY)
 
 
 class Model(NamedTuple):
@@ -42,8 +36,8 @@ def heisenberg(sites: int) -> Model:
     return Model((sites,), [dmrg.heisenberg_mpo()] * sites, dmrg.boundaries(sites), spectrum)
 
 
-def hubbard(length: int, width: int) -> Model:
-    """A width of 1 is a chain. Signs are those of Jordan and Wigner's strings."""
+def hubbard(length: int, width: int, fermionic: bool = False) -> Model:
+    """A width of 1 is a chain. Unless the legs are `fermionic`, the MPO has strings."""
     sites, each = length * width, (length * width - HOLES) // 2
 
     def spectrum(before: int) -> dict[Any, tuple[int, float]]:
@@ -55,50 +49,27 @@ def hubbard(length: int, width: int) -> Model:
             found[up + down, up - down] = min(ways), weight
         return found
 
-    mpo, ends = (
-        _hubbard_mpo(length, width),
-        [Leg({(n, 0): 1}, symmetry=_GROUP) for n in (0, 2 * each)],
-    )
+    mpo = hubbard_dmrg.hubbard_mpo(sites, hubbard_dmrg.cylinder(length, width), REPULSION)
+    mpo = mpo if fermionic else list(map(_with_strings, mpo))
     (first, *_), (_, last, *_) = mpo[0].legs or (), mpo[-1].legs or ()
+    ends = [_like(first, {(n, 0): 1}) for n in (0, 2 * each)]
     legs = [first.conj(), ends[0], ends[0].conj()], [ends[1], last.conj(), ends[1].conj()]
     left, right = (BlockTensor(np.ones(1), sparse.structure(x)) for x in legs)
     return Model((length, width), mpo, (left, right), spectrum)
 
 
-def _hubbard_mpo(length: int, width: int) -> list[BlockTensor]:
-    sites = length * width
-    hops = {(i, i + width) for i in range(sites - width)}
-    around = ((i, i - i % width + (i + 1) % width) for i in range(sites) if width > 1)
-    hops |= {(min(pair), max(pair)) for pair in around}
+def _like(leg: Leg, sectors: dict[Any, int]) -> Leg:
+    return Leg(sectors, False, leg.symmetry, leg.fermionic)
 
-    def states(bond: int) -> dict[Any, int]:
-        """Before any term, after one, or within a hop: what it has moved, and where it began."""
-        origins = {i for i, j in hops if i < bond <= j}
-        names = [((n, n * spin), i) for i in origins for n in (1, -1) for spin in (1, -1)]
-        names += [((0, 0), -2)] * (bond < sites) + [((0, 0), -1)] * (bond > 0)
-        return {name: position for position, name in enumerate(sorted(names))}
 
-    mpo, before, after = [], ((0, 0), -2), ((0, 0), -1)
-    for site in range(sites):
-        entries: dict[Any, np.ndarray] = {(x, x): np.eye(4) for x in (before, after)}
-        entries[before, after] = REPULSION * np.diag([0.0, 0, 0, 1])
-        for n, spin in product((1, -1), repeat=2):
-            first = _REMOVE[spin].T @ _STRING if n > 0 else _STRING @ _REMOVE[spin]
-            entries[before, ((n, n * spin), site)] = -HOPPING * first
-            for origin in range(site):
-                hop = (n, n * spin), origin
-                entries[hop, hop] = _STRING
-                if (origin, site) in hops:
-                    entries[hop, after] = _REMOVE[spin] if n > 0 else _REMOVE[spin].T
-        left, right = states(site), states(site + 1)
-        dense = np.zeros((len(left), len(right), 4, 4))
-        for (a, b), matrix in entries.items():
-            if a in left and b in right:
-                dense[left[a], right[b]] = matrix
-        bonds = [Leg(Counter(q for q, _ in x), symmetry=_GROUP) for x in (left, right)]
-        legs = [bonds[0], bonds[1].conj(), _ORBITAL, _ORBITAL.conj()]
-        mpo.append(BlockTensor.from_dense(dense, sparse.structure(legs)))
-    return mpo
+def _with_strings(mpo: BlockTensor) -> BlockTensor:
+    """On bosonic legs, by Jordan and Wigner's transformation."""
+    legs = [Leg(x.sectors, x.dual, x.symmetry) for x in mpo.legs or ()]
+    left, right, _, ket = np.ix_(
+        *([q[0] for q, n in x.sectors.items() for _ in range(n)] for x in legs)
+    )
+    signs = 1 - 2 * (right * (left + ket + 1) % 2)
+    return BlockTensor.from_dense(signs * np.asarray(mpo.todense()), sparse.structure(legs))
 
 
 def _bond(model: Model, position: int, size: int, rng: np.random.Generator) -> Leg:
@@ -108,10 +79,8 @@ def _bond(model: Model, position: int, size: int, rng: np.random.Generator) -> L
     trials = np.minimum(np.outer(size * 1.01 ** np.arange(-600, 1500), weights), most).astype(int)
     sizes = trials[np.argmax(trials.sum(axis=1) >= min(size, trials[-1].sum()))]
     drawn = np.rint(sizes * rng.uniform(0.9, 1.1, len(sizes))).clip(None, most).astype(int)
-    symmetry = (model.mpo[0].legs or ())[0].symmetry
-    return Leg(
-        {q: n for q, n in zip(spectrum, drawn.tolist(), strict=True) if n}, symmetry=symmetry
-    )
+    sectors = {q: n for q, n in zip(spectrum, drawn.tolist(), strict=True) if n}
+    return _like((model.mpo[0].legs or ())[0], sectors)
 
 
 def random_state(model: Model, bond: int, centre: int, seed: int) -> list[BlockTensor]:
@@ -130,10 +99,18 @@ def random_state(model: Model, bond: int, centre: int, seed: int) -> list[BlockT
 
 
 class Centre:
-    def __init__(self, model: Model, bond: int, updates: int = 2, seed: int = 0) -> None:
+    def __init__(
+        self,
+        model: Model,
+        bond: int,
+        updates: int = 2,
+        seed: int = 0,
+        state: list[BlockTensor] | None = None,
+    ) -> None:
+        """A given `state` has its weights on the first site that is updated."""
         self.model, self.bond, (mpo, middle) = model, bond, (model.mpo, len(model.mpo) // 2 - 1)
         self.updated = range(middle, middle + updates)
-        self.state = random_state(model, bond, middle, seed)
+        self.state = state or random_state(model, bond, middle, seed)
         self.pair_mpos = {i: dmrg.two_site_mpo(*mpo[i : i + 2]) for i in self.updated}
         (self.left, right), self.rights = model.edges, {}
         for i in range(middle):
@@ -141,7 +118,7 @@ class Centre:
         for i in range(len(mpo) - 1, middle + 1, -1):
             right = dmrg.from_the_right(right, self.state[i], mpo[i])
             if i - 2 in self.updated:
-                self.rights[i - 2] = right
+                self.rights[i - 2] = sparse.twist(right, 2)
 
     def run(self) -> tuple[list[float], dict[str, float]]:
         """The energies, and the mean seconds of an update's parts."""

@@ -48,8 +48,13 @@ def heisenberg_dmrg(sites: int, bond: int, sweeps: int) -> float:
     return float(engine.update_stats["E_total"][-1])
 
 
-def central_updates(centre: Centre) -> tuple[list[float], float]:
-    """The energies, and the seconds for each update. Building the environments is not timed."""
+def central_updates(
+    centre: Centre, has_random_environments: bool = False
+) -> tuple[list[float], float]:
+    """The energies, and the seconds for each update. Building the environments is not timed.
+
+    Random ones have the same blocks and save that time, but the energies then mean nothing.
+    """
     tensors, updated = centre.state, centre.updated
     model, first = _model(centre.model.lattice), updated[0]
     sites = model.lat.mps_sites()
@@ -59,12 +64,21 @@ def central_updates(centre: Centre) -> tuple[list[float], float]:
     forms = ["A"] * first + ["Th"] + ["B"] * (len(tensors) - first - 1)
     state = MPS(sites, arrays, values, form=forms, unit_cell_width=model.lat.mps_unit_cell_width)
     engine = _engine(state, model, centre.bond)
+    if has_random_environments:
+        env, last = engine.env, updated[-1] + 1
+        env.set_LP(first, _random_like(env.init_LP(first)), age=first)
+        env.set_RP(last, _random_like(env.init_RP(last)), age=len(sites) - last - 1)
     engine.env.get_LP(first)
     engine.env.get_RP(first + 1)
     engine.get_sweep_schedule = lambda: [(i, True, (True, False)) for i in updated]
     start = time.perf_counter()
     engine.sweep()
     return engine.update_stats["E_total"], (time.perf_counter() - start) / len(updated)
+
+
+def _random_like(x: np_conserved.Array) -> np_conserved.Array:
+    draw = np.random.default_rng(0).standard_normal
+    return np_conserved.Array.from_func(draw, x.legs, qtotal=x.qtotal, labels=x.get_leg_labels())
 
 
 def _converted(x: Any, site: Any) -> np_conserved.Array:

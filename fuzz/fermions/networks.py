@@ -93,7 +93,7 @@ def expression(maker: Maker, mode: str | None) -> Checks:
         return by_symmray(terms, output, own)
 
     tensors, expected = [x.ours for x in given], theirs(*given)
-    paths = [[draw.shuffled(pair) for pair in path] for path in every_path(len(terms + scaled))]  # type: ignore[operator]
+    paths = [[draw.shuffled(pair) for pair in path] for path in every_path(len(terms + scaled))]
     results = [ours(path, *tensors) for path in paths]
     yield compared(text, results[0], expected)
     yield (

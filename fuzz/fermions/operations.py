@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 
 from fuzz.fermions.networks import by_symmray
-from fuzz.fermions.tensors import Checks, Maker, Twins, compared, dense, laid_out_as
+from fuzz.fermions.tensors import Checks, Maker, Twins, compared, dense, exported, laid_out_as
 from tenferro_jax import sparse
 from tenferro_jax.sparse import BlockTensor, Leg
 
@@ -52,7 +52,7 @@ def _fuse(maker: Maker) -> Checks:
         yield compared("conj", parted(fused.conj()), matrix.conj().unfuse_all())
         back = BlockTensor.from_symmray(matrix)
         yield compared("from_symmray", parted(back), transposed)
-        array = fused.to_symmray().unfuse_all()
+        array = exported(fused).unfuse_all()
         yield "to_symmray", laid_out_as(parted(fused), array), dense(parted(fused))
 
 
@@ -82,7 +82,7 @@ def _diagonalise(maker: Maker) -> Checks:
     x, _ = maker.tensor([a, b, a.conj(), b.conj()], 0)
     u, w, vh, *_ = sparse.split("abAB->abk,kAB", x, method="eigh")
     hermitian = sparse.einsum("abk,k,kAB->abAB", u, w, vh)
-    product = by_symmray(["abAB", "ABk"], "abk", [hermitian.to_symmray(), u.to_symmray()])
+    product = by_symmray(["abAB", "ABk"], "abk", [exported(hermitian), exported(u)])
     if u.structure.size:
         yield compared("eigh", sparse.scale(u, w, 2), product)
     again = sparse.split("abAB->abk,kAB", hermitian, method="eigh").s
@@ -118,7 +118,7 @@ def _add_a_leg(maker: Maker) -> Checks:
     dual = maker.draw.chance(0.5)
     longer = sparse.add_leg(x, axis, charge, dual=dual)
     yield f"squeeze {axis} {charge}", dense(sparse.squeeze(longer, axis)), dense(x)
-    in_front = sparse.add_leg(sparse.add_leg(x, 0, charge, dual=dual), 0, charge).to_symmray()
+    in_front = exported(sparse.add_leg(sparse.add_leg(x, 0, charge, dual=dual), 0, charge))
     order = [0, *range(2, axis + 2), 1, *range(axis + 2, 5)]
     yield compared("add_leg", sparse.add_leg(longer, 0, charge), in_front.transpose(order))
 
@@ -129,7 +129,7 @@ def _matrix_functions(maker: Maker) -> Checks:
     x = maker.tensor([leg, leg.conj()], 0)[0] / (4 * leg.size**0.5) + identity
 
     def product(a: BlockTensor, b: BlockTensor) -> Any:
-        return a.to_symmray() @ b.to_symmray()
+        return exported(a) @ exported(b)
 
     yield compared("inv", identity, product(sparse.inv(x), x))
     u, p = sparse.polar(x)

@@ -64,6 +64,13 @@ def dense(x: BlockTensor) -> np.ndarray:
     return np.asarray(x.todense())
 
 
+def exported(x: BlockTensor) -> Any:
+    """With NumPy's blocks, since JAX would compile for each of symmray's calls."""
+    array = x.to_symmray()
+    array.apply_to_arrays(np.asarray)
+    return array
+
+
 def laid_out_as(x: BlockTensor, theirs: Any) -> np.ndarray:
     """symmray's array as `x.todense()` would hold it. Its own would lack the unused sectors."""
     result = np.zeros(x.shape, complex)

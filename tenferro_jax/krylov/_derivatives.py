@@ -12,14 +12,17 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from tenferro_jax._ops.core.primitive import varying_alike, zero_tangent
-from tenferro_jax._ops.linalg.conventions import nan_where, norm, standard_promotion
+from tenferro_jax._ops.linalg.conventions import nan_where, nonzero, norm, standard_promotion
+from tenferro_jax.krylov._bases import JaxBasis
 from tenferro_jax.krylov._evolved import evolved
 from tenferro_jax.krylov._lanczos import MOST_PRODUCTS, ROOM, Problem, Solution
+from tenferro_jax.krylov._largest import from_parts, largest
 from tenferro_jax.krylov._linear_map import linear_map
 from tenferro_jax.krylov._lowest import lowest
 
 Apply = Callable[[Sequence[Any], jax.Array], jax.Array]  # of the parameters and a flat vector
 
+Matvec = Callable[[jax.Array], jax.Array]
 Term = tuple[jax.Array, jax.Array]  # of an integral, and the size against which it settles
 
 _NODES, _MOST_PANELS = 9, 256
@@ -75,54 +78,93 @@ def _moving(tangents: Sequence[Any]) -> tuple[list[int], list[jax.Array]]:
     return moving, [tangents[i] for i in moving]
 
 
-def differentiable_lowest(problem: Problem, apply: Apply, parameters: Sequence[Any]) -> Solution:
+def differentiable_pair(problem: Problem, apply: Apply, parameters: Sequence[Any]) -> Solution:
+    """The lowest of a Hermitian problem, and else the largest."""
+    template, is_real = _without_tracers(problem), problem.start.dtype.kind == "f"
+
+    def found(parameters: Sequence[Any], start: jax.Array) -> Solution:
+        own = _bound(template, apply, parameters, start)
+        if template.is_hermitian:
+            return lowest(own)
+        solution = largest(own)
+        return solution._replace(vector=from_parts(solution.vector))
+
+    def on_any(parameters: Sequence[Any], x: jax.Array) -> jax.Array:
+        if is_real and x.dtype.kind == "c":
+            return lax.complex(apply(parameters, x.real), apply(parameters, x.imag))
+        return apply(parameters, x)
+
     @jax.custom_jvp
     @_own_settings()
     def solve(parameters: Sequence[Any], start: jax.Array) -> Solution:
-        return jax.jit(lambda *given: lowest(_bound(template, apply, *given)))(parameters, start)
+        return jax.jit(found)(parameters, start)
 
     @partial(solve.defjvp, symbolic_zeros=True)
     @_own_settings()
     def _(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
         (parameters, start), (moving, dots) = primals, _moving(tangents[0])
         solution = solve(*primals)
-        value, v = solution.value, solution.vector
-        product, values = _varied(apply, parameters, moving, v)
+        v = solution.vector
+        product, values = _varied(on_any, parameters, moving, v)
         change = jax.jvp(product, values, dots)[1] if moving else jnp.zeros_like(v)
-
-        def shifted(x: jax.Array) -> jax.Array:
-            """The map less the value, which is positive definite once `v` is lifted."""
-            return apply(parameters, x) - value * x + lift * _vdot(v, x) * v
-
-        lift = lax.stop_gradient(jnp.where(solution.scale > 0, solution.scale, 1))
-        value_dot = _vdot(v, change)
         start_dot = jnp.zeros_like(v) if isinstance(tangents[1], SymbolicZero) else tangents[1]
         # The start matters only at a degenerate value, where the solve gives NaN.
-        right_side = value_dot * v - change + 0 * start_dot
-        v_dot = lax.custom_linear_solve(
-            shifted, right_side, _only_solution, _only_solution, symmetric=v.dtype.kind == "f"
-        )
+        rule = _hermitian_tangents if template.is_hermitian else _general_tangents
+        value_dot, v_dot = rule(partial(on_any, parameters), solution, change, 0 * start_dot)
         if v.dtype.kind == "c":  # the overlap with the start stays real
             turn = _vdot(start, v_dot) + _vdot(start_dot, v)
             v_dot -= 1j * turn.imag / _vdot(start, v).real * v
-        return _with_tangents(solution, value=value_dot.real, vector=v_dot)
+        return _with_tangents(solution, value=value_dot, vector=v_dot)
 
-    template = _without_tracers(problem)
     return solve(parameters, problem.start)
 
 
-def _only_solution(matvec: Callable[[jax.Array], jax.Array], b: jax.Array) -> jax.Array:
-    """NaN if the map is singular, as at a degenerate lowest value, even with `b` in its range."""
+def _hermitian_tangents(
+    matvec: Matvec, solution: Solution, change: jax.Array, zeros: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Of the value and the vector, from the `change` of the map's product with the vector."""
+    value, v = solution.value, solution.vector
+
+    def shifted(x: jax.Array) -> jax.Array:
+        """The map less the value, which is positive definite once `v` is lifted."""
+        return matvec(x) - value * x + lift * _vdot(v, x) * v
+
+    lift = lax.stop_gradient(jnp.where(solution.scale > 0, solution.scale, 1))
+    value_dot, solve = _vdot(v, change), partial(_only_solution, _cg)
+    return value_dot.real, lax.custom_linear_solve(
+        shifted, value_dot * v - change + zeros, solve, solve, symmetric=v.dtype.kind == "f"
+    )
+
+
+def _general_tangents(
+    matvec: Matvec, solution: Solution, change: jax.Array, zeros: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """One solve gives both: along `v` it holds the value's tangent, and across it the vector's."""
+    value, v = solution.value, solution.vector
+
+    def shifted(x: jax.Array) -> jax.Array:
+        """Its spectrum lies in a disc round 1 that touches 0, and `v` is lifted to the centre."""
+        return (value * x - matvec(x)) / unit + _vdot(v, x) * v
+
+    unit, solve = lax.stop_gradient(nonzero(value)), partial(_only_solution, _gmres)
+    x = lax.custom_linear_solve(shifted, change / unit + zeros, solve, solve)
+    return unit * _vdot(v, x), x - _vdot(v, x) * v
+
+
+def _only_solution(method: Callable[..., jax.Array], matvec: Matvec, b: jax.Array) -> jax.Array:
+    """NaN if the map is singular, as at a degenerate value, even with `b` in its range."""
     eps = np.finfo(b.dtype).eps
-    is_singular = jnp.isnan(_checked_cg(matvec, _probe(b), eps**0.5 / 4)).any()
-    return nan_where(is_singular, _checked_cg(matvec, b, eps))
+
+    def checked(b: jax.Array, tol: float) -> jax.Array:
+        """NaN unless the residual falls to half of the dtype's digits."""
+        length = norm(b, 0)[0]
+        x = method(matvec, unit := b / jnp.where(length > 0, length, 1), tol)
+        return nan_where(~(norm(matvec(x) - unit, 0)[0] <= np.sqrt(eps)), x) * length
+
+    return nan_where(jnp.isnan(checked(_probe(b), eps**0.5 / 4)).any(), checked(b, eps))
 
 
-def _checked_cg(matvec: Callable[[jax.Array], jax.Array], b: jax.Array, tol: float) -> jax.Array:
-    """NaN unless the residual falls to half of the dtype's digits."""
-    eps, length = np.finfo(b.dtype).eps, norm(b, 0)[0]
-    unit = b / jnp.where(length > 0, length, 1)
-
+def _cg(matvec: Matvec, b: jax.Array, tol: float) -> jax.Array:
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         x, rest, direction, square, count = state
         image = matvec(direction)
@@ -134,8 +176,27 @@ def _checked_cg(matvec: Callable[[jax.Array], jax.Array], b: jax.Array, tol: flo
     def goes_on(state: tuple[Any, ...]) -> jax.Array:
         return (state[3] > tol**2) & (state[4] < MOST_PRODUCTS)
 
-    x = lax.while_loop(goes_on, step, (0 * unit, unit, unit, _vdot(unit, unit).real, 0))[0]
-    return nan_where(~(norm(matvec(x) - unit, 0)[0] <= np.sqrt(eps)), x) * length
+    return lax.while_loop(goes_on, step, (0 * b, b, b, _vdot(b, b).real, 0))[0]
+
+
+def _gmres(matvec: Matvec, b: jax.Array, tol: float) -> jax.Array:
+    """It restarts until the residual is `tol`, or no longer falls."""
+    room = min(ROOM, b.size)
+
+    def cycle(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        x, rest, length, _, count = state
+        basis = JaxBasis.of(b, room + 1).appended(0, rest)
+        basis = lax.fori_loop(0, room, lambda i, y: y.appended(i + 1, matvec(y.vector(i))), basis)
+        triangle = basis.triangle(room + 1)
+        x += basis.combined(jnp.linalg.lstsq(triangle[:, 1:], triangle[:, 0])[0])
+        rest = b - matvec(x)
+        return x, rest, norm(rest, 0)[0], length, count + room
+
+    def goes_on(state: tuple[Any, ...]) -> jax.Array:
+        return (tol < state[2]) & (state[2] < state[3]) & (state[4] < MOST_PRODUCTS)
+
+    length = norm(b, 0)[0]
+    return lax.while_loop(goes_on, cycle, (0 * b, b, length, 2 * length, 0))[0]
 
 
 def differentiable_evolved(

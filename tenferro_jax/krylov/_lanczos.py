@@ -1,4 +1,4 @@
-"""Lanczos's method with full reorthogonalisation, written once for eager calls and for traces.
+"""Arnoldi's method, or Lanczos's for a Hermitian map, written once for eager calls and traces.
 
 Eagerly the small matrices are NumPy's, and have just the size that is in use. Under a transform
 they have room for every vector, and masks say which are in use.
@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     room: int  # the most products in one basis
     tol: float | None  # None for no restarts
     first_basis: Basis | None = None  # of `start` and its product, if that has been taken already
+    is_hermitian: bool = True  # whether the solver takes the map to be
 
     @property
     def eps(self) -> float:
@@ -127,7 +128,9 @@ def _ritz(problem: Problem, krylov: Krylov) -> Ritz:
     hessenberg = xp.where(is_used, found, 0)
 
     square, largest = xp.where(is_used[:, None], hessenberg[:-1], 0), abs(hessenberg).max()
-    values, weights = _eigh_of_used(square, largest, is_used)
+    scaled = xp.where(xp.isfinite(largest), square / nonzero(largest), 0)
+    values, weights = (_eigh_of_used if problem.is_hermitian else _eig_of_used)(scaled, is_used)
+    values, weights = xp.where(is_used, values, 0) * largest, xp.where(is_used, weights, 0)
     may_be_noise = (size < 2) & (end > krylov.size)  # if the start is in the null space
     return Ritz(
         hessenberg,
@@ -136,19 +139,29 @@ def _ritz(problem: Problem, krylov: Krylov) -> Ritz:
         couplings=hessenberg[size] @ weights,
         length=triangle[0, 0].real,
         scale=xp.maximum(abs(values).max(), largest),
-        skew=xp.where(may_be_noise, 0, abs(square - adjoint(square)).max()),
+        skew=xp.where(
+            may_be_noise | (not problem.is_hermitian), 0, abs(square - adjoint(square)).max()
+        ),
         is_invariant=end <= krylov.size,
     )
 
 
-def _eigh_of_used(square: Any, largest: Any, is_used: Any) -> tuple[Any, Any]:
+def _eigh_of_used(square: Any, is_used: Any) -> tuple[Any, Any]:
     xp = namespace(square)
-    square = xp.where(xp.isfinite(largest), square / nonzero(largest), 0)
     square = (square + adjoint(square)) / 2
     # The unused vectors' values lie just past Gershgorin's bound. Larger ones would cost digits.
     padded = square + xp.diag(xp.where(is_used, 0, abs(square).sum(axis=0).max() + 0.5))
-    values, weights = xp.linalg.eigh(padded.astype(square.dtype))
-    return xp.where(is_used, values, 0) * largest, xp.where(is_used, weights, 0)
+    return xp.linalg.eigh(padded.astype(square.dtype))
+
+
+def _eig_of_used(square: Any, is_used: Any) -> tuple[Any, Any]:
+    """The largest magnitudes first. Of two that tie, as 1 and -1 do, the one further right."""
+    xp, dtype = namespace(square), np.promote_types(square.dtype, np.complex64)
+    values, weights = (x.astype(dtype) for x in xp.linalg.eig(square))
+    is_own = xp.where(is_used[:, None], abs(weights), 0).sum(axis=0) > 0.5
+    sizes = abs(values) + ROUNDINGS**2 * np.finfo(dtype).eps * values.real
+    order = xp.argsort(xp.where(is_own, -sizes, 1))
+    return values[order], weights[:, order]
 
 
 def filled(

@@ -1,5 +1,6 @@
-"""The lowest eigenpair, with thick restarts."""
+"""The search for an eigenpair, and the lowest one, with thick restarts."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,49 +19,59 @@ class _Search(NamedTuple):
     cycles: Any
 
 
-@np.errstate(all="ignore")
-def lowest(problem: Problem) -> Solution:
-    """The vector's overlap with the start is real and positive."""
+def _is_hermitian(problem: Problem, ritz: Ritz) -> Any:
+    return ritz.skew <= problem.most_skew * ritz.scale
+
+
+def searched(
+    problem: Problem, restart: Callable[[Problem, Krylov, Ritz], Krylov]
+) -> tuple[Krylov, Ritz, Any, Any]:
+    """Also whether the first Ritz pair has converged, and whether the start is of any use."""
 
     def is_enough(ritz: Ritz) -> Any:
         return abs(ritz.couplings[0]) <= problem.goal * ritz.scale
 
-    def is_hermitian(ritz: Ritz) -> Any:
-        return ritz.skew <= problem.most_skew * ritz.scale
-
     def cycle(search: _Search) -> _Search:
         krylov, ritz, _, cycles = search
         if isinstance(cycles, jax.Array):
-            restarted = lambda: _like(_restarted(problem, krylov, ritz), krylov)  # noqa: E731
+            restarted = lambda: _like(restart(problem, krylov, ritz), krylov)  # noqa: E731
             krylov = lax.cond(cycles > 0, restarted, lambda: krylov)
         elif cycles:
-            krylov = _restarted(problem, krylov, ritz)
+            krylov = restart(problem, krylov, ritz)
         return _Search(*filled(problem, krylov, is_enough), cycles + 1)
 
     def goes_on(search: _Search) -> Any:
         _, ritz, is_done, cycles = search
         if ritz is None:
             return True
-        is_sound = is_hermitian(ritz) & (ritz.scale < np.inf)
+        is_sound = _is_hermitian(problem, ritz) & (ritz.scale < np.inf)
         return (cycles == 0) | ~is_done & is_sound & problem.has_products_left(cycles)
 
     krylov = begun(problem, problem.start)
     if problem.tol is None:
         krylov, ritz, is_done = filled(problem, krylov, is_enough)
-        length, weights = ritz.length, ritz.weights[:, 0]
-        vector = krylov.basis.combined(weights * _phase(weights[0]).conj())
+        length = ritz.length
     else:
         length = krylov.basis.triangle(1)[0, 0].real
         search = _Search(krylov, placeholder(problem, krylov), np.False_, 0)
         krylov, ritz, is_done, _ = problem.repeat(goes_on, cycle, search)
-        vector = _turned_towards(problem, krylov.basis.combined(ritz.weights[:, 0]))
-    has_start = (length > 0) & (length < np.inf)
-    return Solution(
-        ritz.values[0], vector, _residual(ritz), ritz.scale, is_done, is_hermitian(ritz), has_start
-    )
+    return krylov, ritz, is_done, (length > 0) & (length < np.inf)
 
 
-def _residual(ritz: Ritz) -> Any:
+@np.errstate(all="ignore")
+def lowest(problem: Problem) -> Solution:
+    """The vector's overlap with the start is real and positive."""
+    krylov, ritz, is_done, has_start = searched(problem, _restarted)
+    weights = ritz.weights[:, 0]
+    if problem.tol is None:
+        vector = krylov.basis.combined(weights * phase(weights[0]).conj())
+    else:
+        vector = _turned_towards(problem, krylov.basis.combined(weights))
+    error, is_hermitian = residual_of(ritz), _is_hermitian(problem, ritz)
+    return Solution(ritz.values[0], vector, error, ritz.scale, is_done, is_hermitian, has_start)
+
+
+def residual_of(ritz: Ritz) -> Any:
     xp, weights = namespace(ritz.values), ritz.weights[:, 0]
     rest = ritz.hessenberg @ weights - xp.append(ritz.values[0] * weights, 0)
     return xp.linalg.norm(rest / nonzero(ritz.scale)) * ritz.scale
@@ -86,11 +97,11 @@ def _like(krylov: Krylov, other: Krylov) -> Krylov:
     return jax.tree.map(alike, krylov, other)
 
 
-def _phase(x: Any) -> Any:
+def phase(x: Any) -> Any:
     return namespace(x).where(x == 0, 1, x / nonzero(abs(x)))
 
 
 def _turned_towards(problem: Problem, vector: Any) -> Any:
     """After a restart the basis no longer holds the start, so one of just these two is made."""
     pair = problem.new_basis(vector, 2).appended(0, vector).appended(1, problem.start)
-    return pair.combined(_phase(pair.triangle(2)[:1, 1]))
+    return pair.combined(phase(pair.triangle(2)[:1, 1]))

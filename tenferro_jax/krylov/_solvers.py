@@ -1,4 +1,4 @@
-"""`eigsh` and `expm_multiply`: their arguments, and what a failure becomes."""
+"""The solvers' arguments, and what a failure becomes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,9 +17,10 @@ from tenferro_jax._ops.linalg.conventions import nan_where, standard_promotion
 from tenferro_jax._plan.vectors import MOST_PARTIALS
 from tenferro_jax._scalar import real_dtype
 from tenferro_jax.krylov._bases import Basis
-from tenferro_jax.krylov._derivatives import Apply, differentiable_evolved, differentiable_lowest
+from tenferro_jax.krylov._derivatives import Apply, differentiable_evolved, differentiable_pair
 from tenferro_jax.krylov._evolved import evolved
 from tenferro_jax.krylov._lanczos import MOST_PRODUCTS, ROOM, ROUNDINGS, Problem, Solution
+from tenferro_jax.krylov._largest import from_parts, largest
 from tenferro_jax.krylov._lowest import lowest
 from tenferro_jax.krylov._spaces import Space, in_dtype, space_of
 
@@ -58,20 +59,38 @@ def eigsh(
             products between restarts.
         tol: the residual to reach, relative to the map's norm. By default it is near rounding.
     """
-    op = "krylov.eigsh"
+    return _eigenpair("krylov.eigsh", True, matvec, start, steps, tol)
+
+
+def eigs(
+    matvec: Matvec, start: Any, *, steps: int | None = None, tol: float | None = None
+) -> Eigenpair:
+    """The eigenvalue of the largest magnitude, of any map. The arguments are those of `eigsh`.
+
+    The value and the vector are complex, but a real map is given only real vectors.
+    """
+    return _eigenpair("krylov.eigs", False, matvec, start, steps, tol)
+
+
+def _eigenpair(
+    op: str, is_hermitian: bool, matvec: Matvec, start: Any, steps: Any, tol: Any
+) -> Eigenpair:
     space, start = space_of(op, matvec, start)
     if not space.size:
         raise ValueError(f"{op}: start must have an element, got {start!r}")
-    if not is_under_transform():
-        problem = _eager_problem(op, space, matvec, start, steps, tol)
-        found = _checked(op, problem, lowest(problem), _ZERO_START)
-        value, residual = _scalars(problem, found.value, found.error)
-        return Eigenpair(value, space.shaped(found.vector), residual)
+    if is_under_transform():
+        problem, apply, parameters = _traced_problem(op, space, matvec, start, steps, tol)
+        found = differentiable_pair(problem._replace(is_hermitian=is_hermitian), apply, parameters)
+        value, vector, residual = _spoilt(problem, found, found.value, found.vector, found.error)
+        return Eigenpair(value, space.shaped(vector), residual)
 
-    problem, apply, parameters = _traced_problem(op, space, matvec, start, steps, tol)
-    found = differentiable_lowest(problem, apply, parameters)
-    value, vector, residual = _spoilt(problem, found, found.value, found.vector, found.error)
-    return Eigenpair(value, space.shaped(vector), residual)
+    problem = _eager_problem(op, space, matvec, start, steps, tol)._replace(
+        is_hermitian=is_hermitian
+    )
+    found = _checked(op, problem, (lowest if is_hermitian else largest)(problem), _ZERO_START)
+    value, residual = _scalars(problem, found.value, found.error)
+    parts = [found.vector] if is_hermitian else found.vector
+    return Eigenpair(value, from_parts(list(map(space.shaped, parts))), residual)
 
 
 def expm_multiply(
@@ -218,4 +237,6 @@ def _spoilt(problem: Problem, found: Solution, *results: jax.Array) -> list[jax.
 
 
 def _scalars(problem: Problem, *numbers: Any) -> list[jax.Array]:
-    return jax.device_put([np.asarray(x, real_dtype(problem.start.dtype)) for x in numbers])
+    real = real_dtype(problem.start.dtype)
+    types = real, np.promote_types(real, np.complex64)
+    return jax.device_put([np.asarray(x, types[np.iscomplexobj(x)]) for x in numbers])
