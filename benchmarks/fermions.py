@@ -85,7 +85,7 @@ def sweep(length: int, bonds: list[int]) -> Lines:
         finish()
         times.append(time.perf_counter() - start)
         changed = sum(x.legs != legs for x, legs in zip(state, before, strict=True))
-        yield f"sweep {number}: {times[-1]:.2f} s, energy {energy:.6f}, {changed} sites have new sizes"
+        yield f"sweep {number}: {times[-1]:.2f} s, energy {energy:.6f}, {changed} sites resized"
     full = sum(min(a.shape[0], b.shape[2]) >= 0.99 * bond for a, b in pairwise(state))
     theirs = 2 * full * (yield from _tenpy_seconds(Centre(model, bond, state=halfway)))
     yield f"TeNPy's {2 * full} updates at the full bond, of {2 * (sites - 2)}: {theirs:.1f} s"
@@ -111,8 +111,9 @@ def boundary(length: int, bonds: list[int]) -> Lines:
     rows, start = boundaries.network(side, [4, 2, 1]), boundaries.unit()
     eagerly = partial(boundaries.ours, rows, start, [bond] * side**2)
     value, static = eagerly()
-    yield f"{side} x {side} tensors with bonds of {rows[1][1].shape[0]}, boundary bond {bond}: {value:.10g}"
-    yield f"eagerly: {1e3 * median(_timed(lambda: float(eagerly()[0]))[0] for _ in range(3)):.1f} ms"
+    yield f"{side} x {side} tensors of {rows[1][1].shape}, boundary bond {bond}: {value:.10g}"
+    seconds = median(_timed(lambda: float(eagerly()[0]))[0] for _ in range(3))
+    yield f"eagerly: {1e3 * seconds:.1f} ms"
     jitted = jax.jit(lambda rows, start: boundaries.ours(rows, start, static)[0])
     yield f"compiled in {_timed(lambda: float(jitted(rows, start)))[0]:.1f} s"
     ours, value = min(_timed(lambda: float(jitted(rows, start))) for _ in range(5))
@@ -121,7 +122,7 @@ def boundary(length: int, bonds: list[int]) -> Lines:
     import torch
 
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    backends = {
+    backends: dict[str, Any] = {
         "NumPy": np.asarray,
         f"PyTorch on {device}": partial(torch.as_tensor, device=device),
     }

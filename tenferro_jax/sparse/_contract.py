@@ -14,7 +14,7 @@ from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.problem import FULL, LHS, RHS
 from tenferro_jax._plan.shapes import check_ordered
 from tenferro_jax.sparse._buffers.arithmetic import check_promotion
-from tenferro_jax.sparse._buffers.owing import without_signs
+from tenferro_jax.sparse._buffers.owing import Owing, without_signs
 from tenferro_jax.sparse._operators import values_of
 from tenferro_jax.sparse._plan.network import (
     Subscripts,
@@ -119,7 +119,7 @@ def _contract(
             f"{op}: block tensors are multiplied at full precision, so precision must be None or "
             f"'highest'; got {precision!r}"
         )
-    operands = [values_of(op, name, x) for name, x in zip(names, tensors, strict=True)]
+    operands: Any = [values_of(op, name, x) for name, x in zip(names, tensors, strict=True)]
     for name, x in zip(names, operands, strict=True):
         if x.dtype.char not in "fdFD":
             check_dtype(op, name, x.dtype, "fc")
@@ -130,8 +130,10 @@ def _contract(
         optimize = tuple(map(tuple, optimize))
     elif not isinstance(optimize, str | bool):
         optimize = path_by(optimize, subscripts, structures)
-    unsigned, owed = zip(*map(without_signs, operands), strict=True)
-    runner = runner_for(*unsigned)
+    owed = None
+    if Owing in map(type, operands):
+        operands, owed = zip(*map(without_signs, operands), strict=True)
+    runner = runner_for(*operands)
     arguments = runner.model, subscripts, optimize, owed, *structures
-    structure, (values,) = run_on(runner, plan_einsum, arguments, unsigned)
+    structure, (values,) = run_on(runner, plan_einsum, arguments, operands)
     return tensor_of(values, structure)

@@ -22,7 +22,7 @@ from tenferro_jax.sparse._plan.signs import Grading, block_signs, contraction, r
 from tenferro_jax.sparse._plan.steps import Ones, Recipe
 from tenferro_jax.sparse._sectors import Sectors, merged_sectors
 from tenferro_jax.sparse._structure import Structure
-from tenferro_jax.sparse._symmetry import Crossings
+from tenferro_jax.sparse._symmetry import NO_CROSSINGS, Crossings
 
 
 class Subscripts(NamedTuple):
@@ -70,12 +70,12 @@ def plan_einsum(
     model: SparseModel,
     subscripts: Subscripts,
     optimize: Any,
-    owed: tuple[Crossings, ...],
+    owed: tuple[Crossings, ...] | None,
     *structures: Structure,
 ) -> Recipe:
     """`optimize` is a name, a truth value or a path. The outcome is the result's structure.
 
-    With fermionic legs, `owed` holds the signs that each operand's values still lack.
+    `owed` holds the fermionic signs that each operand's values still lack, if any do.
     """
     equation = _equation(subscripts, tuple([len(x.axes) for x in structures]))
     named = dict(zip(subscripts.names, structures, strict=True))
@@ -91,7 +91,8 @@ def plan_einsum(
         x = _operand(number, structure, labels, axes)
         if grading and structure.legs:
             ends = tuple(zip(labels, [leg.dual for leg in structure.legs], strict=True))
-            x = x._replace(ends=ends, owed=relabelled(owed[number], tuple(zip(labels))))
+            own = relabelled(owed[number], tuple(zip(labels))) if owed else NO_CROSSINGS
+            x = x._replace(ends=ends, owed=own)
         waiting[number] = x
         if alone[number]:
             kept = tuple(label for label in x.keys.labels if label not in alone[number])

@@ -82,8 +82,10 @@ def contracted(
     summed = tuple([x for x in larger.keys.labels if x not in out])
     pattern = lhs.keys, rhs.keys, summed, out
     met = meeting(*pattern)
-    crossings, ends = contraction(lhs.ends + rhs.ends, out if is_last and grading else None)
-    crossings ^= lhs.owed ^ rhs.owed
+    crossings, ends = NO_CROSSINGS, lhs.ends + rhs.ends
+    if ends:
+        crossings, ends = contraction(ends, out if is_last else None)
+        crossings ^= lhs.owed ^ rhs.owed
     if model.is_eager and met.sides[BATCH].labels and not summed:
         matching = match_blocks(*pattern, False, is_last)
         each = block_signs(grading, matching.result, crossings)

@@ -18,6 +18,10 @@ class Copy(NamedTuple):
     moves: Moves
     size: int
 
+    @property
+    def is_signed(self) -> bool:
+        return self.moves.is_weighted
+
 
 class Multiply(NamedTuple):
     """A grouped product. Each job has a column in `sides` and `offsets`, in order of its result."""
@@ -30,6 +34,10 @@ class Multiply(NamedTuple):
     transposed: tuple[bool, bool]
     size: int
     negated: np.ndarray | None = None  # whether each job's product is subtracted
+
+    @property
+    def is_signed(self) -> bool:
+        return self.negated is not None
 
     @property
     def matrices(self) -> int:
@@ -49,11 +57,7 @@ class Multiply(NamedTuple):
 
     def dense_sides(self, lhs_size: int, rhs_size: int) -> tuple[int, ...] | None:
         """The batch, m, n and k, if the three buffers are just those of one batched product."""
-        if (
-            self.negated is not None
-            or not self.sides.size
-            or (self.sides != self.sides[:, :1]).any()
-        ):
+        if self.is_signed or not self.sides.size or (self.sides != self.sides[:, :1]).any():
             return None
         (m, n, k), batch = self.sides[:, 0].tolist(), self.matrices
         firsts = np.arange(batch) if self.batches is None else starts_of(self.batches)
@@ -116,18 +120,14 @@ class Recipe:
         self.steps: list[BlockStep] = []
         self.results: tuple[int, ...] = ()
         self.outcome: Any = None
+        self.is_signed = False  # whether any step has coefficients
         self._buffers = len(sizes)
-
-    @property
-    def is_signed(self) -> bool:
-        return any(
-            x.moves.is_weighted if isinstance(x, Copy) else getattr(x, "negated", None) is not None
-            for x in self.steps
-        )
 
     def add(self, step: BlockStep) -> int:
         """The number of the first buffer that it gives."""
         self.steps.append(step)
+        if isinstance(step, Copy | Multiply):
+            self.is_signed |= step.is_signed
         first = self._buffers
         self._buffers += FACTOR_COUNTS[step.kind] if isinstance(step, Decompose) else 1
         return first

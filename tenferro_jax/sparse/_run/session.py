@@ -47,9 +47,7 @@ class SessionRunner:
         return values.for_stream(self.stream)
 
     def compile(self, recipe: Recipe, dtypes: Sequence[np.dtype]) -> StreamProgram | None:
-        for kind in {
-            (np.result_type(*dtypes), x) for x in (False, recipe.is_signed)
-        } - self._dtypes_in_use:
+        if (kind := (np.result_type(*dtypes), recipe.is_signed)) not in self._dtypes_in_use:
             self._dtypes_in_use.add(kind)
             self.stream.expect(map(launch_of, self._usual_kernels(*kind)))
 
