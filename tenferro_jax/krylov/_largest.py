@@ -56,7 +56,7 @@ def _restarted(problem: Problem, krylov: Krylov, ritz: Ritz) -> Krylov:
     q = xp.linalg.qr(vectors)[0]
     square, couplings = adjoint(q) @ ritz.hessenberg[:-1] @ q, ritz.hessenberg[-1] @ q
 
-    rows, counts = np.arange(room + 1)[:, None], np.arange(most + 1)
+    rows, counts = xp.arange(room + 1)[:, None], xp.arange(most + 1)
     is_below = (rows[:-1] >= counts[:, None, None]) & (counts[:, None, None] > rows[:-1].T)
     leaks = xp.where(is_below, abs(square), 0).max(axis=(1, 2))
     kept = xp.where(leaks <= _MOST_LEAK * problem.eps * ritz.scale, counts, 0).max()

@@ -17,6 +17,7 @@ from tenferro_jax._ops.linalg.split import parse_options
 from tenferro_jax._ops.linalg.truncation import Tolerances
 from tenferro_jax._plan.cache import planned
 from tenferro_jax.sparse._buffers.factoring import SplitRequest, with_kept_bond, with_static_bond
+from tenferro_jax.sparse._buffers.guessing import guessed_spectra
 from tenferro_jax.sparse._buffers.owing import without_signs
 from tenferro_jax.sparse._charges import required_rule
 from tenferro_jax.sparse._contract import einsum
@@ -56,7 +57,7 @@ def split(
     multiplet_tol: ArrayLike = 0.0,
     absorb: str | tuple[float, float] | None = None,
     normalize: bool = False,
-    guess: BlockSplit | None = None,
+    guess: BlockSplit | BlockTensor | None = None,
     broadening: float | None = None,
 ) -> BlockSplit:
     """`tenferro_jax.split` for a tensor with legs. It truncates over all sectors together.
@@ -68,7 +69,8 @@ def split(
         max_rank: for all sectors together, or for each as a `Leg` or `{sector: size}`. Where
             the values are not known, as under `jit`, it must be for each.
         min_rank: so many are kept whatever `cutoff` and `multiplet_tol` say, if `max_rank` allows.
-        guess: has no effect, since every sector is decomposed whole.
+        guess: an earlier result with this bond, or its `left`. It changes only the time taken, and
+            only under a transform, in large sectors of which little is kept.
     """
     op = "sparse.split"
     (values, owed), rule = without_signs(values_of(op, "x", x)), required_rule(op, x.structure)
@@ -110,7 +112,12 @@ def split(
     if is_traced and bond < sum(caps):
         request = _with_known_bond(op, request, values, charges)
     if is_traced and bond:
-        found = with_static_bond(request, values)
+        earlier = guess.left if isinstance(guess, BlockSplit) else guess
+        spectra = None
+        if earlier is not None:
+            given = earlier.structure, values_of(op, "guess", earlier)
+            spectra = guessed_spectra(request, values.dtype, *given)
+        found = with_static_bond(request, values, spectra)
     else:
         found = with_kept_bond(request, values, runner_for(values))
     (left, s, right), (first, second, third) = found.buffers, found.structures

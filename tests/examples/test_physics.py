@@ -19,6 +19,9 @@ pytestmark = [
         "heisenberg_dmrg --sites 9 --bond 12 --sweeps 3",
         "heisenberg_ipeps",
         "symmetric_dmrg --sites 9",
+        "hubbard_dmrg",
+        "hubbard_dmrg --length 6 --width 1",
+        "fermionic_peps --columns 2",
         "quench_tdvp --sites 7 --time 0.5",
         "quench_tebd --sites 9 --time 2",
         "ising_ctmrg --beta 0.3 --bond 8",
@@ -43,12 +46,33 @@ def test_an_example_agrees(capsys, command):
         "heisenberg_ipeps --bond 8 --iterations 2",
         "heisenberg_vqe --layers 1",
         "quench_tdvp --sites 8 --bond 2",
+        "hubbard_dmrg --bond 8 --sweeps 1",
     ],
 )
 def test_an_example_that_has_not_converged_fails(command):
     name, *arguments = command.split()
     with pytest.raises(SystemExit, match="DISAGREES: raise"):
         import_module(f"examples.{name}").main(arguments)
+
+
+def test_the_hubbard_example_resumes_from_its_checkpoint(capsys, tmp_path):
+    main = import_module("examples.hubbard_dmrg").main
+    options = ["--width", "3", "--checkpoint", str(tmp_path / "state.npz")]
+    with pytest.raises(SystemExit, match="DISAGREES"):
+        main([*options, "--sweeps", "1"])
+    main(options)
+    printed = capsys.readouterr().out
+    assert "resuming after sweep 1" in printed and printed.endswith("agrees\n")
+    with pytest.raises(SystemExit):
+        main([*options, "--width", "2"])
+    assert "of the length and width (2, 3)" in capsys.readouterr().err
+
+
+def test_fermionic_legs_give_the_energies_of_strings():
+    from benchmarks.cases.chains import Centre, hubbard
+
+    with_strings, without = (Centre(hubbard(2, 4, x), 16).run()[0] for x in (False, True))
+    assert without == pytest.approx(with_strings, abs=1e-10)
 
 
 @pytest.mark.parametrize("sites", [2, 7, 12])

@@ -287,6 +287,92 @@ def test_under_vmap_and_shard_map_and_for_cuda(rng):
     assert "stablehlo.while" in lowered_for_cuda(gradient, stack)
 
 
+def largest(a, start, **options):
+    return krylov.eigs(times(a), start, **options)
+
+
+def dense_largest(a, start):
+    w, v = np.linalg.eig(a)
+    first = np.argmax(abs(w) + 1e-9 * w.imag)
+    overlap = np.vdot(v[:, first], start)
+    return w[first] + 0j, v[:, first] * overlap / abs(overlap) + 0j
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_the_largest_pair_of_any_map_is_found_through_restarts(rng, mode, dtype):
+    solve, start = mode(largest), random(rng, (50,), dtype)
+    turn = scipy.linalg.block_diag([[0, 9], [-9, 0]], np.zeros((48, 48)))
+    # A cluster at the top, and a value just below it in magnitude that converges much sooner.
+    lure = np.diag([-0.99, *np.linspace(0.5, 1, 49)])
+    for a in random(rng, (50, 50), dtype), random(rng, (50, 50), dtype) + turn, lure.astype(dtype):
+        value, vector, residual = jax.device_get(solve(a, start))
+        assert_close((value, vector), dense_largest(a, start), 1e-10)
+        assert residual < 1e-13 * abs(value)
+
+
+def test_eigs_with_steps_alone_and_in_invariant_subspaces(rng):
+    a, start = random(rng, (30, 30)), np.ones(30)
+    value, vector, residual = jax.device_get(largest(a, start, steps=5))
+    assert residual == pytest.approx(np.linalg.norm(a @ vector - value * vector)) and residual > 0.1
+    assert largest(np.zeros((3, 3)), np.ones(3)).value == 0
+    assert largest(np.diag([1.0, -2, 9]), np.array([1.0, 1, 0])).value == pytest.approx(-2)
+    assert largest(np.diag([-1.0, 1, 0]), np.ones(3)).value == pytest.approx(1)
+    with pytest.raises(ValueError, match=r"krylov.eigs: start must have a norm"):
+        largest(a, 0 * start)
+    with pytest.raises(FloatingPointError, match="infinity or NaN"):
+        largest(a * np.nan, start)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("runner", [nullcontext, eagerly_on_kernels], ids=["eager", "kernels"])
+def test_eigs_gives_a_real_map_only_real_block_tensors(rng, runner):
+    leg = Leg({0: 6, 1: 9}, fermionic=True)
+    structure = sparse.structure([leg, leg.conj()])
+    a, start = (BlockTensor(random(rng, (structure.size,)), structure) for _ in range(2))
+
+    def matvec(x):
+        assert x.dtype == "float64"
+        return sparse.tensordot(a, x, 1)
+
+    with runner():
+        value, vector, _ = krylov.eigs(matvec, start, steps=10, tol=1e-10)
+        vector = np.asarray(vector.todense())
+    assert value == pytest.approx(dense_largest(np.asarray(a.todense()), np.ones(15))[0])
+    assert_close(np.asarray(a.todense()) @ vector, complex(value) * vector, 1e-8)
+    assert np.linalg.norm(vector) == pytest.approx(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_the_largest_pairs_derivatives_are_the_finite_differences(rng, dtype):
+    (a, b), (start, weights) = random(rng, (2, 30, 30), dtype), random(rng, (2, 30), dtype)
+
+    def loss(solve, p):
+        value, vector = solve(a + p * b, start + p * weights)[:2]
+        return (value * (1 + 2j) + weights @ vector).real
+
+    behind, here, ahead = (loss(dense_largest, p) for p in (-1e-4, 0, 1e-4))
+    slope = jax.grad(partial(loss, largest))
+    first, second = jax.jit(lambda p: jax.jvp(slope, [p], [1.0]))(0.0)
+    assert first == pytest.approx((ahead - behind) / 2e-4, 1e-5)
+    assert second == pytest.approx((ahead - 2 * here + behind) / 1e-8, 1e-4)
+
+
+@pytest.mark.slow
+def test_eigs_under_vmap_and_shard_map_has_nan_for_a_derivative_at_a_double_value(rng):
+    stack = abs(random(rng, (jax.device_count() * 2, 30, 30)))
+    stack[0] = np.diag([40.0, 40, *range(28)])
+    mesh = jax.make_mesh((jax.device_count(),), ("x",), (AxisType.Auto,))
+    each = jax.vmap(jax.value_and_grad(lambda a: largest(a, np.ones(30)).value.real))
+    values, slopes = jax.jit(jax.shard_map(each, mesh=mesh, in_specs=P("x"), out_specs=P("x")))(
+        stack
+    )
+    assert_close(np.asarray(values), abs(np.linalg.eigvals(stack)).max(axis=1), 1e-12)
+    assert np.isnan(slopes[0]).all()
+    assert_close((np.asarray(slopes) * stack).sum(axis=(1, 2))[1:], np.asarray(values)[1:], 1e-12)
+
+
 FAILURES = [
     (np.triu(np.ones((9, 9))), np.ones(9), ValueError, "must be Hermitian"),
     (np.diag([np.nan, *range(8)]), np.ones(9), FloatingPointError, "infinity or NaN"),

@@ -48,6 +48,7 @@ def factor(
     options: Options,
     tolerances: Tolerances,
     guess: jax.Array | None = None,
+    spectra: Any = None,  # in place of `_spectra`
 ) -> Factored:
     """`caps` holds the most values that each block may keep. A lone block may be a stack."""
     if options.method in ("qr", "lq"):
@@ -57,7 +58,7 @@ def factor(
         return _untruncated([u[..., : caps[0]]], [s[..., : caps[0]]], [vh[..., : caps[0], :]])
 
     blocks = list(map(hermitian_part, blocks)) if options.method == "eigh" else blocks
-    found, ranks = _spectra(blocks, caps, options, tolerances, guess)
+    found, ranks = (spectra or _spectra)(blocks, caps, options, tolerances, guess)
     parts = [
         differentiable_truncation(options.rule, *each) if each[2] else None
         for each in zip(blocks, found, caps, ranks, strict=True)

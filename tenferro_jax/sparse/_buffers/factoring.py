@@ -42,13 +42,13 @@ class SplitAnswer(NamedTuple):
     discarded: Any
 
 
-def with_static_bond(request: SplitRequest, x: Values) -> SplitAnswer:
+def with_static_bond(request: SplitRequest, x: Values, spectra: Any = None) -> SplitAnswer:
     """Under a transform. Each sector has its cap, and what the cutoff drops is zero."""
     structure, cut, sides, caps, options, tolerances = request
     shapes = [(m, n) for m, n in bond_matrices(structure, cut).shapes.T.tolist() if m * n]
     (matrices,) = run_on(TRACED, plan_matrices, (structure, cut), [x])[1]
     own = [cap for cap, side in zip(caps, sides, strict=True) if side]
-    found = factor(matrices.pieces(shapes), own, options, tolerances)
+    found = factor(matrices.pieces(shapes), own, options, tolerances, None, spectra)
     operands = [Values(joined(found.lefts)), Values(joined(found.rights))]
     s = None if found.values is None else Values(joined(found.values))
     storage = Storage(tuple(caps), False, (False, False))

@@ -229,7 +229,10 @@ class _Reader:
 
     def _array(self, name: str, dtype: str) -> np.ndarray:
         array = self.member(name)
-        return array if array.dtype.name == dtype else array.view(dtype)
+        if np.dtype(dtype).type.__module__ != "numpy" and array.dtype.kind == "u":
+            array = array.view(dtype)
+        _require(array.dtype.name == dtype, f"{name} is not {dtype}")
+        return array
 
     def _array_for_jax(self, name: str, dtype: str) -> np.ndarray:
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:

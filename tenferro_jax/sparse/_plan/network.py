@@ -91,8 +91,8 @@ def plan_einsum(
         x = _operand(number, structure, labels, axes)
         if grading and structure.legs:
             ends = tuple(zip(labels, [leg.dual for leg in structure.legs], strict=True))
-            own = relabelled(owed[number], tuple(zip(labels))) if owed else NO_CROSSINGS
-            x = x._replace(ends=ends, owed=own)
+            lacks = relabelled(owed[number], tuple(zip(labels))) if owed else NO_CROSSINGS
+            x = x._replace(ends=ends, owed=lacks)
         waiting[number] = x
         if alone[number]:
             kept = tuple(label for label in x.keys.labels if label not in alone[number])
