@@ -68,9 +68,9 @@ class TensorOperators:
     def __add__(self, other: "Self | ArrayLike") -> Self:
         return self._combined("BlockTensor +", "add", other)
 
-    def __radd__(self, other: ArrayLike) -> Self:
-        """0 adds to any tensor, so that `sum` takes them."""
-        return self if type(other) is int and other == 0 else self.__add__(other)
+    def __radd__(self, zero: ArrayLike) -> Self:
+        """So that `sum` takes tensors. A list of values takes any other scalar too."""
+        return self if type(zero) is int and zero == 0 else self.__add__(zero)
 
     def __sub__(self, other: "Self | ArrayLike") -> Self:
         return self._combined("BlockTensor -", "subtract", other)

@@ -15,7 +15,7 @@ Crossings = frozenset[tuple[int, int]]
 NO_CROSSINGS: Crossings = frozenset()
 
 
-class Group(Protocol):
+class ChargeGroup(Protocol):
     """A factor of a symmetry. Its charges are integers, or arrays of them."""
 
     name: str
@@ -63,7 +63,7 @@ class _Cyclic(_U1):
         return -a % self._order
 
 
-def _group_named(name: str) -> Group | None:
+def _group_named(name: str) -> ChargeGroup | None:
     if re.fullmatch(r"Z([2-9]|[1-9][0-9]+)", name):
         return _Cyclic(int(name[1:]))
     return _U1() if name == "U1" else None
@@ -92,7 +92,9 @@ class Symmetry:
     the last axis runs over the groups.
     """
 
-    def __init__(self, groups: Sequence[Group], counted: Sequence[bool], is_product: bool) -> None:
+    def __init__(
+        self, groups: Sequence[ChargeGroup], counted: Sequence[bool], is_product: bool
+    ) -> None:
         self.groups, self._counted, self._is_product = groups, np.array(counted), is_product
         # These two are as `Leg` takes them.
         self.name = tuple(x.name for x in groups) if is_product else groups[0].name
