@@ -106,6 +106,7 @@ def test_a_write_that_fails_leaves_the_old_file(rng, path):
         (object(), "got object"),
         (jax.random.key(0), "key_data"),
         (np.array(["a"]), "numbers"),
+        (np.ma.masked_all(2), "got MaskedArray"),
     ):
         with pytest.raises(TypeError, match=message):
             sparse.save(path, [x, bad])

@@ -139,8 +139,8 @@ def _add_pieces(
 
         def indices(tensor: int, down: int, across: int, transposed: bool = False) -> jax.Array:
             """Those beyond the block's edge are beyond the buffer's."""
-            i = corner[down] + np.arange(piece[down], dtype=table.dtype)[:, None]
-            j = corner[across] + np.arange(piece[across], dtype=table.dtype)
+            i = corner[down] + np.arange(piece[down], dtype=table.dtype)[None, :, None]
+            j = corner[across] + np.arange(piece[across], dtype=table.dtype)[None, None]
             place = j * sides[down] + i if transposed else i * sides[across] + j
             inside = (i < sides[down]) & (j < sides[across])
             return jnp.where(inside, offsets[tensor] + place, sum(problem.sizes[tensor]))

@@ -94,7 +94,7 @@ class _Writer:
         return name
 
     def node(self, x: Any) -> Any:
-        if isinstance(x, np.ndarray | np.generic):
+        if isinstance(x, np.ndarray | np.number | np.bool_) and not np.ma.isMaskedArray(x):
             return {"numpy" if isinstance(x, np.ndarray) else "scalar": self._array(x)}
         if x is None or isinstance(x, bool | int | float | str):
             return x

@@ -41,7 +41,8 @@ def plan_transpose(structure: Structure, axes: Labels, owed: Crossings) -> Recip
     buffer = copied(recipe, 0, layout.of(order), end_to_end(keys, structure.axes), signs)
     rule = rule and ChargeRule(rule.symmetry, tuple(rule.legs[i] for i in axes), rule.charge)
     own = tuple(structure.axes[i] for i in axes)
-    return recipe.giving(Structure(own, keys.indices, rule, structure.size), buffer)
+    result = Structure(own, keys.indices, rule, structure.size, structure.bond_symmetry)
+    return recipe.giving(result, buffer)
 
 
 def projected(recipe: Recipe, buffer: int, op: str, source: Structure, result: Structure) -> int:
