@@ -13,7 +13,7 @@ from tenferro_jax import sparse
 from tenferro_jax.sparse import BlockTensor, Leg
 from tests.blocks.tensors import BOSON, FERMION, dense, tensor
 from tests.support.backends import eagerly_on_kernels
-from tests.support.methods import forcing
+from tests.support.methods import by, forcing
 from tests.support.reference import assert_close
 
 MATRIX = "ab->ak,kb"
@@ -176,8 +176,8 @@ def test_a_guess_starts_an_iteration_and_changes_no_result(rng):
     with forcing("subspace"):
         plans = [str(tj.explain(again, x, guess)) for guess in (earlier, None, x.T.conj())]
         assert ["subspace iteration" in plan for plan in plans] == [True, False, False]
-        found = jax.jit(lambda *given: again(*given))(x, earlier)
-    assert_close(jax.device_get(found), jax.device_get(again(x, None)), 1e-10)
+    found = by("subspace", lambda *given: jax.jvp(again, given, given)[0], x, earlier.left)
+    assert_close(found, jax.device_get(again(x, None)), 1e-10)
 
 
 @pytest.mark.parametrize(
