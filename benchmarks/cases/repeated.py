@@ -1,4 +1,4 @@
-"""A pair, its gradient or its `vmap`, many times in one program so that the device sets the pace."""
+"""A pair, its gradient or its `vmap`, many times in one program, so that the host is left out."""
 
 from collections.abc import Callable
 from typing import Any

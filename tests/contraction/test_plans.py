@@ -1,5 +1,6 @@
 """Every kernel and plan against NumPy, whether or not the planner would pick it for the shape."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -263,7 +264,7 @@ def test_drawn_small_contractions(shard):
     @settings(max_examples=25)
     @given(cases(most_products=1 << 13))
     def check(case):
-        plan = plan_contraction(case.problem, current_target())
+        plan = plan_contraction(replace(case, is_eager=True).problem, current_target())
         assert [step.kernel.strategy for step in plan.steps] == ["direct contraction"]
         case.check(plan)
 

@@ -11,6 +11,7 @@ from tenferro_jax._runtime.device import current_target
 # M, N and K, under a word of the strategy that sm_90 gives them.
 SIDES = {
     "direct": (5, 6, 7),
+    "unstaged": (4_000, 6, 7),
     "tiled": (40_000, 6, 7),
     "split": (5, 6, 40_000),
     "streamed": (2_503, 36, 24),
@@ -25,7 +26,9 @@ def strategy_of(m, n, k, dtype):
 
 @pytest.fixture(params=SIDES)
 def sides(request, monkeypatch):
-    """The planner streams only products that are too large for the shim, so here it is made to."""
+    """The planner tiles and streams products that are too large for the shim, unless made to."""
+    if request.param in ("tiled", "streamed"):
+        monkeypatch.setattr(choose, "suits_unstaged", lambda _: False)
     if request.param == "streamed":
         if DMMA_16X8X4 not in current_target().mma:
             pytest.skip("needs sm_90")

@@ -76,7 +76,8 @@ class Unstaged(ContractionKernel):
     @property
     def strategy(self) -> str:
         atom, counts, *_ = self.config.division
-        return f"unstaged contraction ({'x'.join(str(atom.mn_lanes * x) for x in counts)}, {atom.unit})"
+        tile = "x".join(str(atom.mn_lanes * count) for count in counts)
+        return f"unstaged contraction ({tile}, {atom.unit})"
 
 
 def suits_unstaged(problem: Contraction) -> bool:
