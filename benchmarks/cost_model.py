@@ -1,4 +1,4 @@
-"""Checks the cost models of the tiled and streamed kernels against timings, and refits them.
+"""Checks the contraction kernels' cost models against timings, and refits them.
 
 Three commands add to one file: `compile` needs no GPU and takes long, `time` needs a GPU for
 seconds, and `fit` needs SciPy.
@@ -20,12 +20,12 @@ import jax
 import numpy as np
 
 import tenferro_jax as tj
-from benchmarks.cases.drawn import draw_cases
+from benchmarks.cases.drawn import draw_cases, small_pairs
 from benchmarks.cases.stored import WORKLOADS, Case, load_cases
 from tenferro_jax._codegen import Launch, launch_of
 from tenferro_jax._ops.core.jaxprs import equations
 from tenferro_jax._ops.core.primitive import OPS
-from tenferro_jax._plan.contraction.choose import streamed_plan, tiled_plan
+from tenferro_jax._plan.contraction.choose import streamed_plan, tiled_plan, unstaged_plan
 from tenferro_jax._plan.contraction.streamed import (
     Streamed,
     StreamedConfig,
@@ -40,22 +40,32 @@ from tenferro_jax._plan.contraction.tiled import (
     tiled_configs,
     tiled_seconds,
 )
+from tenferro_jax._plan.contraction.unstaged import (
+    Unstaged,
+    UnstagedConfig,
+    suits_unstaged,
+    unstaged_configs,
+    unstaged_seconds,
+)
 from tenferro_jax._plan.problem import Contraction
+from tenferro_jax._plan.steps import Plan
 from tenferro_jax._plan.tuning import Tuning
 from tenferro_jax._runtime.compiler import cubin_for
 from tenferro_jax._runtime.device import current_target
 
-_MODELS = "traffic", "tiled", "streamed"  # the fields of Tuning that these timings bear on
+_MODELS = "traffic", "tiled", "streamed", "unstaged"  # the fields of Tuning that these bear on
 _BEST_TILES, _OTHER_TILED = 7, 4  # for each contraction
 _STREAMED_PER_ROLES = 3
 _STEPS_PER_NETWORK = 8
-_LEAST_BYTES = 4 << 20
+_LEAST_BYTES = 100_000
+_BEST_UNSTAGED, _OTHER_UNSTAGED = 6, 6
+_HIDDEN_SECONDS = 1.2e-6  # of the models' time for a launch, which a graph saves
 _PRIOR_WEIGHT = 0.15  # keeps a constant that the data say little about near its present value
 _CHOICE_WEIGHT = 3
 _CLOSE = 0.04  # estimates that differ by this share are nearly a tie
 
 
-Config = TiledConfig | StreamedConfig
+Config = TiledConfig | StreamedConfig | UnstagedConfig
 
 
 @dataclass
@@ -73,11 +83,13 @@ class Sample:
         target = replace(current_target(), bandwidth=self.bandwidth, tuning=tuning)
         if isinstance(self.config, StreamedConfig):
             return streamed_seconds(self.problem, self.config, target)
+        if isinstance(self.config, UnstagedConfig):
+            return unstaged_seconds(self.problem, self.config, target)
         return kernel_seconds(self.problem, self.config, target)
 
 
 def _tiled_problems(case: Case) -> list[Contraction]:
-    """What the case runs on either kernel; for a network, with its gradient."""
+    """What the case runs on those kernels; for a network, with its gradient."""
     network = case.network
     operands = [jax.ShapeDtypeStruct(network.shape(x), network.dtype) for x in network.inputs]
 
@@ -90,7 +102,9 @@ def _tiled_problems(case: Case) -> list[Contraction]:
         if op := OPS.get(equation.primitive):
             plan = op.plan(current_target(), *(x.aval for x in equation.invars), **equation.params)
             kernels = (step.kernel for step in plan.steps)
-            found |= {x.problem: None for x in kernels if isinstance(x, Tiled | Streamed)}
+            found |= {
+                x.problem: None for x in kernels if isinstance(x, Tiled | Streamed | Unstaged)
+            }
     problems = [problem for problem in found if problem.bytes > _LEAST_BYTES]
     return Random(0).sample(problems, min(len(problems), _STEPS_PER_NETWORK))
 
@@ -117,9 +131,26 @@ def _sampled_streamed(problem: Contraction) -> Iterator[StreamedConfig]:
         yield from Random(0).sample(others, min(len(others), _STREAMED_PER_ROLES - 1))
 
 
-def compiled(name: str, problem: Contraction, config: Config) -> Sample | None:
+def _sampled_unstaged(problem: Contraction) -> Iterable[UnstagedConfig]:
+    if not suits_unstaged(problem):
+        return []
+    target = current_target()
+    ranked = sorted(
+        unstaged_configs(problem, target), key=lambda x: unstaged_seconds(problem, x, target)
+    )
+    others = ranked[_BEST_UNSTAGED : 10 * _OTHER_UNSTAGED]
+    return ranked[:_BEST_UNSTAGED] + Random(0).sample(others, min(len(others), _OTHER_UNSTAGED))
+
+
+def _plan_of(problem: Contraction, config: Config) -> Plan | None:
+    if isinstance(config, UnstagedConfig):
+        return unstaged_plan(problem, config, ("lhs", "rhs"))
     build: Any = streamed_plan if isinstance(config, StreamedConfig) else tiled_plan
-    if (plan := build(problem, config, current_target(), ("lhs", "rhs"))) is None:
+    return build(problem, config, current_target(), ("lhs", "rhs"))
+
+
+def compiled(name: str, problem: Contraction, config: Config) -> Sample | None:
+    if (plan := _plan_of(problem, config)) is None:
         return None
     launch = launch_of(plan.steps[0].kernel)
     largest = max(*problem.tensor_bytes, plan.steps[0].writes[0].bytes)
@@ -132,7 +163,7 @@ def compile_samples(cases: Iterable[Case]) -> list[Sample]:
     jobs = [
         (name, x, config)
         for x, name in names.items()
-        for config in (*_sampled_tiled(x), *_sampled_streamed(x))
+        for config in (*_sampled_tiled(x), *_sampled_streamed(x), *_sampled_unstaged(x))
     ]
     with ThreadPoolExecutor() as pool:
         return [sample for sample in pool.map(lambda job: compiled(*job), jobs) if sample]
@@ -148,7 +179,7 @@ def time_samples(samples: Sequence[Sample]) -> None:
     )
     for sample in Random(0).sample(samples, len(samples)):  # so that drift favours none
         lhs, rhs, out = buffers[sample.problem.arithmetic.accumulator]
-        sample.seconds = timer.seconds(
+        sample.seconds = _HIDDEN_SECONDS + timer.seconds(
             sample.launch,
             sample.image,
             (lhs, rhs, 0, 0, out),
@@ -227,7 +258,9 @@ def main() -> None:
     arguments = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     if arguments.command == "compile":
-        drawn = [case for seed in arguments.seeds for case in draw_cases(seed)]
+        drawn = [
+            case for seed in arguments.seeds for case in (*draw_cases(seed), *small_pairs(seed))
+        ]
         samples = compile_samples([*load_cases(arguments.workloads), *drawn])
     else:
         samples = [Sample(**fields) for fields in pickle.loads(arguments.file.read_bytes())]

@@ -13,7 +13,7 @@ from tenferro_jax.cuda._device.driver import cu
 
 _PATTERN_BYTES = 1 << 24
 _COUNTER_BYTES = 256
-_LAUNCHES = 3
+_LAUNCHES = 16
 
 
 class CubinTimer:

@@ -74,7 +74,7 @@ class StreamedModel(NamedTuple):
 
 
 class UnstagedModel(NamedTuple):
-    """For contraction/unstaged.py."""
+    """For contraction/unstaged.py. Fitted on an H200."""
 
     block: float = 17.6
     # In the L1 cache, for each that an access of a warp touches:
