@@ -26,6 +26,7 @@ from tenferro_jax._runtime.device import current_target
 from tenferro_jax._scalar import single_if_half
 
 HERE = Path(__file__).parent
+RUNTIME = HERE.parents[2] / "tenferro_jax/cuda/_kernel/interpreter/runtime/runtime.cc"
 GUARD_BYTES = 4096
 POISON = 0xFF
 
@@ -60,7 +61,7 @@ def _build(source, *flags):
 
 @cache
 def _launcher():
-    library = ctypes.CDLL(_build((HERE / "runtime.cc").read_text(), "-O1"), ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(_build(RUNTIME.read_text(), "-O1"), ctypes.RTLD_GLOBAL)
     library.shim_launch.restype = ctypes.c_char_p
     return library.shim_launch
 
