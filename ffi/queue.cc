@@ -118,6 +118,14 @@ void Queue::Launch(const QueuedLaunch& launch, std::vector<CUdeviceptr>& address
   WithDriver([&] { launch.kernel->loaded->Launch(shape, values.data(), stream_); });
 }
 
+void Queue::Launch(const QueuedKernel& kernel, const LaunchShape& shape, void** parameters) {
+  WithDriver([&] {
+    kernel.loaded->Reserve(device_.info(), shape.shared_bytes);
+    kernel.loaded->CheckShape(device_.info(), shape);
+    kernel.loaded->Launch(shape, parameters, stream_);
+  });
+}
+
 Program::Program(Queue& queue, std::vector<Stage> stages, std::vector<CUdeviceptr> addresses,
                  std::vector<size_t> results)
     : queue_(queue),

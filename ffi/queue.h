@@ -85,6 +85,9 @@ class Queue {
   void Prepare(const QueuedLaunch& launch);
   void Launch(const QueuedLaunch& launch, std::vector<CUdeviceptr>& addresses);
 
+  // For a user's kernel. It throws unless the device can run such a launch.
+  void Launch(const QueuedKernel& kernel, const LaunchShape& shape, void** parameters);
+
   void Wait() noexcept;
 
   // For the end of the process, when XLA is about to destroy the stream.

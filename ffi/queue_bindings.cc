@@ -17,6 +17,7 @@ namespace nb = nanobind;
 
 using Kernel = std::shared_ptr<QueuedKernel>;
 using Grid = std::array<unsigned, 2>;
+using Extents = LaunchShape::Dimensions;
 using Addresses = std::vector<CUdeviceptr>;
 using Slots = std::vector<size_t>;
 using Allocations = std::vector<std::tuple<size_t, size_t, bool>>;
@@ -65,6 +66,14 @@ void BindQueue(nb::module_& module) {
              const QueuedLaunch launch{kernel, grid, shared_bytes, {std::string(View(constant))}};
              queue.Prepare(launch);
              queue.Launch(launch, addresses);
+           })
+      .def("launch_shaped",
+           [](Queue& queue, Kernel kernel, Extents grid, Extents block, Extents cluster,
+              unsigned shared_bytes, bool cooperative, const std::vector<nb::bytes>& parameters) {
+             std::vector<void*> values;
+             for (const nb::bytes& x : parameters) values.push_back(const_cast<char*>(x.c_str()));
+             queue.Launch(*kernel, {grid, block, cluster, shared_bytes, cooperative},
+                          values.data());
            })
       .def("program", MakeProgram)
       .def("close", &Queue::Close);

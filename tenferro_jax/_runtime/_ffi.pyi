@@ -46,6 +46,16 @@ class Queue:
         addresses: Sequence[int],
         constant: bytes,
     ) -> None: ...
+    def launch_shaped(
+        self,
+        kernel: Kernel,
+        grid: Sequence[int],
+        block: Sequence[int],
+        cluster: Sequence[int],
+        shared_bytes: int,
+        cooperative: bool,
+        parameters: Sequence[bytes],
+    ) -> None: ...
     def program(
         self, stages: Sequence[_Stage], addresses: Sequence[int], results: Sequence[int]
     ) -> Program: ...

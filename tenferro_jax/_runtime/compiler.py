@@ -64,7 +64,7 @@ def memory_usage() -> tuple[int, int, int]:
 def forget_compiled(disk: bool) -> None:
     _memory.clear()
     if disk:
-        _disk_cache(cache_root()).clear()
+        disk_cache().clear()
 
 
 def cubin_for(source: str, arch: str, options: tuple[str, ...] = ()) -> Cubin:
@@ -83,7 +83,7 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     with lock:
         place, content = "memory", _memory.get(key)
         if content is None:
-            disk = _disk_cache(cache_root())
+            disk = disk_cache()
             place, content = "disk", disk.get(key)
             if content is None:
                 place, content = "nowhere", build()
@@ -102,6 +102,10 @@ def compile_source(source: str, arch: str, options: tuple[str, ...] = ()) -> Com
         if not compiled.spills:
             break
     return compiled
+
+
+def disk_cache() -> DiskCache:
+    return _disk_cache(cache_root())
 
 
 @cache

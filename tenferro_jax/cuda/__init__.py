@@ -12,12 +12,15 @@ from tenferro_jax.cuda._device.pinned import Pinned
 from tenferro_jax.cuda._device.session import Pending, Publication, Session, session
 from tenferro_jax.cuda._kernel.api import Kernel
 from tenferro_jax.cuda._kernel.arguments import InOut, Out, PerBatch, Scratch
+from tenferro_jax.cuda._kernel.interpreter.mode import interpret
+from tenferro_jax.cuda._kernel.interpreter.run import KernelError
 
 __all__ = [
     "CompileError",
     "DeviceInfo",
     "InOut",
     "Kernel",
+    "KernelError",
     "Out",
     "Pending",
     "PerBatch",
@@ -31,6 +34,7 @@ __all__ = [
     "ffi_call",
     "gpu_available",
     "include_dir",
+    "interpret",
     "register_extension",
     "session",
 ]

@@ -4,7 +4,7 @@ XLA frees, reuses and donates memory in that stream's order. A copy that the str
 therefore safe from all three, with no hold on the array that would make JAX refuse to donate it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -17,6 +17,9 @@ from jax.sharding import make_single_device_sharding
 from tenferro_jax._runtime.libraries import driver
 
 _TARGET = "tenferro_stream"
+
+# A new array's shape and dtype, or the position of the operand that it is a copy of.
+Like = tuple[tuple[int, ...], np.dtype] | int
 
 
 @contextmanager
@@ -57,6 +60,23 @@ def _redefiner(device: Any, shape: tuple[int, ...], dtype: np.dtype) -> Callable
     return jax.jit(call, donate_argnums=0).lower(array).compile()
 
 
+@partial(jax.jit, static_argnums=1)
+def _begin_writing(operands: Sequence[jax.Array], likes: Sequence[Like]) -> Any:
+    """The results, unwritten or copied, and a marker. The stream then has the operands too."""
+    copied = {like: i for i, like in enumerate(likes) if isinstance(like, int)}
+    types = [(operands[x].shape, operands[x].dtype) if isinstance(x, int) else x for x in likes]
+    results = [jax.ShapeDtypeStruct(*x) for x in (*types, ((1,), np.dtype("uint8")))]
+    return jax.ffi.ffi_call(_TARGET, results, input_output_aliases=copied)(*operands)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _end_writing(results: Sequence[jax.Array], operands: Sequence[jax.Array]) -> Any:
+    """Its results are ready when the stream's present work is. It holds the operands till then."""
+    same = {i: i for i in range(len(results))}
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
+    return jax.ffi.ffi_call(_TARGET, types, input_output_aliases=same)(*results, *operands)
+
+
 def address_after_producer(x: Any, stream: Any) -> int:
     """The address of `x`, which holds its values for whatever `stream` is given next."""
     from tenferro_jax._runtime import _ffi
@@ -90,6 +110,19 @@ class XlaStream:
         """Takes over `x`'s memory, as an array that is ready when the stream's present work is."""
         with _plain_settings():
             return _redefiner(self._device, x.shape, x.dtype)(x)
+
+    def written_by(
+        self,
+        enqueue: Callable[[Sequence[jax.Array]], None],
+        operands: Sequence[jax.Array],
+        likes: tuple[Like, ...],
+    ) -> list[jax.Array]:
+        """New arrays, which `enqueue` fills by work on this stream that may read `operands`."""
+        with _plain_settings():
+            *results, marker = _begin_writing(operands, likes)
+            address_after_producer(marker, self.handle)  # JAX may enqueue from another thread
+            enqueue(results)
+            return list(_end_writing(results, operands))
 
     def synchronize(self) -> None:
         self.allocate((1,), np.dtype("uint8")).block_until_ready()

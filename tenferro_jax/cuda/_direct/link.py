@@ -52,13 +52,13 @@ class Link:
     def __init__(self, info: DeviceInfo) -> None:
         from tenferro_jax._runtime import _ffi
 
-        self._info, self._xla, self._offer = info, XlaStream(info.device), _ffi.offer
+        self._info, self.xla, self._offer = info, XlaStream(info.device), _ffi.offer
         self._context = cu("cuDevicePrimaryCtxRetain", cu("cuDeviceGet", info.ordinal))
         budget, largest = info.total_memory // _POOL_SHARE, info.total_memory // _BUFFER_SHARE
         with entered(self._context):
             self._pool = memory_pool(info.ordinal, idle_bytes=budget)
         pool = 0 if self._pool is None else int(self._pool)
-        self.queue = _ffi.open_queue(self._xla.handle, pool, budget, largest, self._borrow)
+        self.queue = _ffi.open_queue(self.xla.handle, pool, budget, largest, self._borrow)
 
         self._exporting, self._closing = threading.RLock(), threading.Event()
         self._dropped: SimpleQueue[Any] = SimpleQueue()
@@ -89,25 +89,25 @@ class Link:
         if self._read_bytes > self._most_held:  # a host far ahead would fill the card with them
             self._read_bytes = 0
             if held := self._all_dropped():
-                self._xla.synchronize()
+                self.xla.synchronize()
                 held.clear()
         array = row_by_row(array)
-        return array, address_after_producer(array, self._xla.handle) if array.size else 0
+        return array, address_after_producer(array, self.xla.handle) if array.size else 0
 
     def exported(self, address: int, shapes: Shapes, dtype: np.dtype) -> list[jax.Array]:
         """New arrays with the values that lie end to end from `address` on. Some is not empty."""
         export = _exporter(shapes, dtype)
         with self._exporting, self._room_for(sum(map(prod, shapes)) * dtype.itemsize):
-            self._offer(self._xla.handle, address)
+            self._offer(self.xla.handle, address)
             arrays = export()
             # This waits only until the copy is enqueued, which JAX may do from another thread.
-            address_after_producer(next(x for x in arrays if x.size), self._xla.handle)
+            address_after_producer(next(x for x in arrays if x.size), self.xla.handle)
         return arrays
 
     def release_idle(self) -> None:
         _exporter.cache_clear()
         if self._pool is not None:
-            self._xla.synchronize()
+            self.xla.synchronize()
             cu("cuMemPoolTrimTo", self._pool, 0)
 
     def close(self) -> None:
@@ -121,8 +121,8 @@ class Link:
             raise self._no_room(nbytes)
         size = round_up(nbytes, 1 << max(nbytes.bit_length() - _SIZE_BITS, 9))
         with self._room_for(nbytes):
-            array = self._xla.allocate((size,), np.dtype("uint8"))
-            return array, address_after_producer(array, self._xla.handle)
+            array = self.xla.allocate((size,), np.dtype("uint8"))
+            return array, address_after_producer(array, self.xla.handle)
 
     @contextmanager
     def _room_for(self, nbytes: int) -> Iterator[None]:
@@ -160,7 +160,7 @@ class Link:
                 return
             held += self._all_dropped()
             with entered(self._context):
-                read = Event(self._xla.handle)
+                read = Event(self.xla.handle)
                 while not (read.is_done() or self._closing.wait(_POLL_SECONDS)):
                     pass
             held.clear()

@@ -15,7 +15,11 @@ from tenferro_jax._plan.target import Target
 from tenferro_jax._runtime.device import current_target, local_capability
 from tenferro_jax._runtime.libraries import nvrtc
 from tenferro_jax.cuda._kernel.arguments import InOut, Out, PerBatch, Scratch
-from tenferro_jax.cuda._kernel.launch import Argument, Operand, UserLaunch, dimensions
+from tenferro_jax.cuda._kernel.eager import loaded_kernel
+from tenferro_jax.cuda._kernel.interpreter.build import host_kernel
+from tenferro_jax.cuda._kernel.interpreter.mode import is_interpreting, unaligned_operands
+from tenferro_jax.cuda._kernel.interpreter.run import checked_for_host
+from tenferro_jax.cuda._kernel.launch import Argument, Operand, UserLaunch, dimensions, image_for
 from tenferro_jax.cuda._kernel.primitive import VMAP_METHODS, eager_program, kernel_p
 from tenferro_jax.cuda._kernel.programs import Image, Source, image_of_cubin, image_of_ptx
 from tenferro_jax.cuda._kernel.scalars import Scalar
@@ -80,7 +84,7 @@ class Kernel:
         """Launches the kernel, and returns its `Out` and `InOut` arrays, bare if there is one.
 
         Arguments go in the kernel's own order. Arrays become pointers and None a null pointer.
-        Python and NumPy scalars go by value, and are constants of the compiled program.
+        Python and NumPy scalars go by value, and under `jit` are constants of the program.
         """
         if vmap_method is not None and vmap_method not in VMAP_METHODS:
             raise ValueError(
@@ -98,6 +102,8 @@ class Kernel:
                 None if cluster is None else dimensions("cluster", cluster),
                 whole_number("shared_bytes", shared_bytes),
                 bool(cooperative),
+                interpreted := is_interpreting(),
+                interpreted and unaligned_operands.value,
             )
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -142,6 +148,8 @@ def _classify(operands: list[jax.Array], has_types: bool, number: int, argument:
 @lru_cache(maxsize=256)
 def _check(launch: UserLaunch, target: Target) -> None:
     """Raises at trace time what lowering would raise later."""
+    if launch.interpreted:
+        checked_for_host(launch)  # NVRTC has its say too, since the host's compiler takes more
     if local_capability() is None and isinstance(launch.program, Source):
         try:
             nvrtc()
@@ -152,4 +160,5 @@ def _check(launch: UserLaunch, target: Target) -> None:
 
 def forget_launches() -> None:
     _check.cache_clear()
-    eager_program.cache_clear()
+    for cache in (eager_program, host_kernel, image_for, loaded_kernel):
+        cache.cache_clear()

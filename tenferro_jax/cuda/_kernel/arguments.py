@@ -20,16 +20,18 @@ def _is_numeric(dtype: Any) -> bool:
 
 @dataclass(frozen=True, init=False)
 class Out:
-    """A new array for the kernel to write. What it leaves unwritten is unspecified."""
+    """A new array for the kernel to write. Its contents are unspecified, or zeros if `zero`."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    zero: bool
 
-    def __init__(self, shape: Any, dtype: Any) -> None:
+    def __init__(self, shape: Any, dtype: Any, zero: bool = False) -> None:
         if not _is_numeric(dtype):
             raise TypeError(f"Out needs a numeric or boolean dtype, got {dtype!r}")
         object.__setattr__(self, "shape", as_shape("Out", shape))
         object.__setattr__(self, "dtype", jax.dtypes.canonicalize_dtype(dtype))
+        object.__setattr__(self, "zero", bool(zero))
         is_default = any(dtype is kind for kind in (int, float, complex, None))
         if not is_default and self.dtype.itemsize < np.dtype(dtype).itemsize:
             warnings.warn(
@@ -39,14 +41,15 @@ class Out:
             )
 
     @classmethod
-    def like(cls, x: Any) -> "Out":
+    def like(cls, x: Any, zero: bool = False) -> "Out":
         try:
             dtype = x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
         except (TypeError, SyntaxError):
             raise TypeError(
                 f"Out.like: x must be an array or a scalar, got {type(x).__name__}"
             ) from None
-        return cls(np.shape(x), jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True))
+        dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+        return cls(np.shape(x), dtype, zero)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,8 @@
 """One launch of a user's kernel: checking it, and the payload of its custom call."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import count
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
@@ -10,7 +12,7 @@ import numpy as np
 
 from tenferro_jax._ops.core.arguments import whole_number
 from tenferro_jax._plan.target import KIB, Target
-from tenferro_jax._runtime import calls
+from tenferro_jax._runtime.calls import ParameterSource, integers
 from tenferro_jax.cuda._device.devices import devices
 from tenferro_jax.cuda._kernel.arguments import Out, PerBatch, Scratch
 from tenferro_jax.cuda._kernel.programs import Image, Source
@@ -32,6 +34,8 @@ class Operand(NamedTuple):
 
 # None is a null pointer.
 Argument: TypeAlias = Operand | Out | Scratch | Scalar | PerBatch | None
+# A value's bytes, or where its buffer is among the operands or among the results and scratch.
+Bound: TypeAlias = bytes | tuple[ParameterSource, int]
 
 
 def dimensions(what: str, value: Any) -> tuple[Any, ...]:
@@ -55,6 +59,12 @@ class UserLaunch:
     cluster: tuple[int, ...] | None
     shared_bytes: int
     cooperative: bool
+    interpreted: bool = False
+    unaligned: bool = False  # the interpreter puts its inputs one element off alignment
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        return tuple(x.count if isinstance(x, PerBatch) else x for x in self.grid)
 
     @property
     def operands(self) -> list[Operand]:
@@ -75,8 +85,8 @@ class UserLaunch:
     def batched(self, size: int) -> "UserLaunch":
         def grown(value: Any) -> Any:
             match value:
-                case Out(shape, dtype):
-                    return Out((size, *shape), dtype)
+                case Out(shape, dtype, zero):
+                    return Out((size, *shape), dtype, zero)
                 case Scratch(nbytes, zero):
                     return Scratch(size * nbytes, zero)
                 case PerBatch(each):
@@ -86,16 +96,19 @@ class UserLaunch:
         arguments, grid = tuple(map(grown, self.arguments)), tuple(map(grown, self.grid))
         return replace(self, arguments=arguments, grid=grid)
 
+    def image(self, target: Target) -> Image:
+        return image_for(self.program, target.arch)
+
     def payload(self, target: Target) -> dict[str, Any]:
         """Raises if anything about the launch is wrong."""
-        grid = [extent.count if isinstance(extent, PerBatch) else extent for extent in self.grid]
-        self._check_shape(grid, target)
-        image = self.program.for_arch(target.arch)
-        sources, positions, constants = self._bind(image)
-        if not self.results:
-            raise ValueError(
-                f"{image.name}: no argument is an Out or an InOut, so XLA would drop the launch"
-            )
+        self.check_shape(target)
+        image = self.image(target)
+        sources, positions, constants = [], [], b""
+        for bound in self.bound(image.parameters):
+            if isinstance(bound, bytes):
+                bound, constants = (ParameterSource.CONSTANT, len(constants)), constants + bound
+            sources.append(bound[0])
+            positions.append(bound[1])
         return {
             "version": np.int64(PAYLOAD_VERSION),
             "op": image.name,
@@ -103,18 +116,18 @@ class UserLaunch:
             "arch": image.arch,
             "key": f"{image.digest}:{self.shared_bytes}",
             "image": image.content,
-            "grid": calls.integers(grid),
-            "block": calls.integers(self.block),
-            "cluster": calls.integers(self.cluster or (0, 0, 0)),
+            "grid": integers(self.blocks),
+            "block": integers(self.block),
+            "cluster": integers(self.cluster or (0, 0, 0)),
             "cooperative": self.cooperative,
             "shared_bytes": np.int64(self.shared_bytes),
-            "sources": calls.integers(sources),
-            "positions": calls.integers(positions),
-            "alignments": calls.integers([p.alignment for p in image.parameters]),
+            "sources": integers(sources),
+            "positions": integers(positions),
+            "alignments": integers([p.alignment for p in image.parameters]),
             "constants": constants,
         }
 
-    def _check_shape(self, grid: list[int], target: Target) -> None:
+    def check_shape(self, target: Target) -> None:
         """The handler checks what also depends on the loaded kernel."""
 
         def require(condition: bool, message: str) -> None:
@@ -125,7 +138,7 @@ class UserLaunch:
         require(
             threads <= _MAX_THREADS, f"block has {threads} threads; the limit is {_MAX_THREADS}"
         )
-        for what, extents in (("grid", tuple(grid)), ("block", self.block)):
+        for what, extents in (("grid", self.blocks), ("block", self.block)):
             limits = _MAX_EXTENTS[what]
             fits = all(extent <= limit for extent, limit in zip(extents, limits, strict=True))
             require(fits, f"{what} is {extents}; the limits are {limits}")
@@ -144,49 +157,48 @@ class UserLaunch:
                 f"cluster has {prod(self.cluster)} blocks; the limit is {_MAX_CLUSTER_BLOCKS}",
             )
             require(
-                not any(np.mod(grid, self.cluster)),
-                f"grid {tuple(grid)} must be a multiple of cluster {self.cluster}",
+                not any(np.mod(self.blocks, self.cluster)),
+                f"grid {self.blocks} must be a multiple of cluster {self.cluster}",
             )
 
-    def _bind(self, image: Image) -> tuple[list[int], list[int], bytes]:
-        if len(self.arguments) != len(image.parameters):
-            listed = ", ".join(p.declaration or f"{p.size} bytes" for p in image.parameters)
+    def bound(self, parameters: Sequence[Parameter]) -> list[Bound]:
+        """What each parameter gets. It raises if an argument does not suit its parameter."""
+        name = self.program.name
+        if len(self.arguments) != len(parameters):
+            listed = ", ".join(p.declaration or f"{p.size} bytes" for p in parameters)
             raise TypeError(
-                f"{image.name} takes {len(image.parameters)} arguments ({listed}), "
-                f"got {len(self.arguments)}"
+                f"{name} takes {len(parameters)} arguments ({listed}), got {len(self.arguments)}"
             )
-        sources: list[int] = []
-        positions, constants = [], b""
+        bound: list[Bound] = []
         operands, results, scratch = 0, count(), count(len(self.results))  # scratch comes last
         for number, (argument, parameter) in enumerate(
-            zip(self.arguments, image.parameters, strict=True), 1
+            zip(self.arguments, parameters, strict=True), 1
         ):
             try:
                 constant = _constant_for(argument, parameter)
             except Mismatch as mismatch:
-                declared = f" (`{parameter.declaration}`)" if parameter.declaration else ""
                 raise mismatch.kind(
-                    f"{image.name}: parameter {number}{declared} {mismatch}; "
-                    f"got {_describe(argument)}"
+                    f"{name}: {parameter.label(number)} {mismatch}; got {_describe(argument)}"
                 ) from None
             if constant is not None:
-                source, position = calls.ParameterSource.CONSTANT, len(constants)
-                constants += constant
+                bound.append(constant)
             elif isinstance(argument, Operand) and not argument.updated:
-                source, position = calls.ParameterSource.OPERAND, operands
-            elif isinstance(argument, Scratch):
-                source = (
-                    calls.ParameterSource.ZEROED_RESULT
-                    if argument.zero
-                    else calls.ParameterSource.RESULT
-                )
-                position = next(scratch)
+                bound.append((ParameterSource.OPERAND, operands))
             else:
-                source, position = calls.ParameterSource.RESULT, next(results)
+                is_zeroed = isinstance(argument, Out | Scratch) and argument.zero
+                source = ParameterSource.ZEROED_RESULT if is_zeroed else ParameterSource.RESULT
+                bound.append((source, next(scratch if isinstance(argument, Scratch) else results)))
             operands += isinstance(argument, Operand)
-            sources.append(source)
-            positions.append(position)
-        return sources, positions, constants
+        if not self.results:
+            raise ValueError(
+                f"{name}: no argument is an Out or an InOut, so XLA would drop the launch"
+            )
+        return bound
+
+
+@lru_cache(maxsize=256)
+def image_for(program: Source | Image, arch: str) -> Image:
+    return program.for_arch(arch)
 
 
 def _constant_for(argument: Argument, parameter: Parameter) -> bytes | None:

@@ -1,7 +1,7 @@
 """The JAX primitive behind `Kernel`."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -15,6 +15,13 @@ from tenferro_jax._runtime.device import current_target
 from tenferro_jax._runtime.fences import ffi_call, map_rows
 from tenferro_jax._runtime.nested_slices import register_lowerings
 from tenferro_jax.cuda._kernel.arguments import PerBatch, Scratch
+from tenferro_jax.cuda._kernel.eager import (
+    has_direct_stream,
+    interpret_now,
+    launch_now,
+    only_device,
+)
+from tenferro_jax.cuda._kernel.interpreter.run import call_back
 from tenferro_jax.cuda._kernel.launch import UserLaunch
 
 VMAP_METHODS = "sequential", "sequential_unrolled", "expand_dims", "broadcast_all"
@@ -34,6 +41,11 @@ def eager_program(launch: UserLaunch) -> Callable[..., Any]:
 
 
 def _eagerly(*operands: jax.Array, launch: UserLaunch, vmap_method: str | None) -> Any:
+    if (device := only_device(operands)) is not None:
+        if launch.interpreted:
+            return interpret_now(launch, operands, device)
+        if has_direct_stream(device):
+            return launch_now(launch, operands)
     with jax.disable_jit(False):
         return eager_program(launch)(*operands)
 
@@ -43,28 +55,44 @@ def _result_types(*operands: Any, launch: UserLaunch, vmap_method: str | None) -
     return [result_like(operands, like.shape, like.dtype) for like in likes]
 
 
-def _on_cuda(context: Any, *operands: Any, launch: UserLaunch, vmap_method: str | None) -> Any:
+def _custom_call(launch: UserLaunch, results: list[Any], *operands: jax.Array) -> Any:
     aliases = {r: position for position, r in enumerate(launch.results) if isinstance(r, int)}
-    results = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in context.avals_out]
     scratch = [
         jax.ShapeDtypeStruct((argument.nbytes,), np.uint8)
         for argument in launch.arguments
         if isinstance(argument, Scratch)
     ]
+    fenced = ffi_call("tenferro_launch", results + scratch, input_output_aliases=aliases)
+    return fenced(*operands, **launch.payload(current_target()))[: len(results)]
 
-    def call(*arrays: jax.Array) -> Any:
-        fenced = ffi_call("tenferro_launch", results + scratch, input_output_aliases=aliases)
-        return fenced(*arrays, **launch.payload(current_target()))[: len(results)]
 
+def _unreachable(launch: UserLaunch, results: list[Any], *operands: jax.Array) -> Any:
+    """Only CUDA has this target, so another platform refuses the program if it gets here."""
+    return ffi_call("tenferro_launch", results)(*operands, op=launch.program.name)
+
+
+def _lower(call: Callable[..., Any], context: Any, operands: Any, launch: UserLaunch) -> Any:
+    results = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in context.avals_out]
     with jax.enable_x64(True):  # the results keep their dtypes under either setting
-        return mlir.lower_fun(call, multiple_results=True)(context, *operands)
+        rule = mlir.lower_fun(partial(call, launch, results), multiple_results=True)
+        return rule(context, *operands)
+
+
+def _on_cuda(context: Any, *operands: Any, launch: UserLaunch, vmap_method: str | None) -> Any:
+    return _lower(call_back if launch.interpreted else _custom_call, context, operands, launch)
 
 
 def _elsewhere(context: Any, *operands: Any, launch: UserLaunch, vmap_method: str | None) -> Any:
+    if launch.interpreted:
+        return _lower(call_back, context, operands, launch)
+    # An export lowers each branch of `platform_dependent` for all its platforms.
+    if "cuda" in (platforms := context.module_context.platforms):
+        return _lower(_unreachable, context, operands, launch)
     raise RuntimeError(
         f"{launch.program.name} is a CUDA kernel, and cannot run on the platform "
-        f"{', '.join(context.platforms or context.module_context.platforms)}. Put its arrays on a "
-        "CUDA device, or add a fallback with jax.lax.platform_dependent."
+        f"{', '.join(platforms)}. Put its arrays on a CUDA device, or add a fallback with "
+        "jax.lax.platform_dependent. To test it with no GPU, call it under tj.cuda.interpret() "
+        "or set TENFERRO_INTERPRET=1."
     )
 
 

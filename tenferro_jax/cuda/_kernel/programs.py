@@ -18,7 +18,13 @@ from tenferro_jax.cuda._kernel.includes import (
     included_files,
     installed_headers_digest,
 )
-from tenferro_jax.cuda._kernel.signature import Parameter, declared_kernels, ptx_kernels, reflected
+from tenferro_jax.cuda._kernel.signature import (
+    TABLE,
+    Parameter,
+    declared_kernels,
+    ptx_kernels,
+    reflected,
+)
 
 _IDENTIFIER = r"[A-Za-z_]\w*"
 # Template arguments may hold types and numbers, but nothing that ends an expression or a line.
@@ -36,7 +42,6 @@ _OPTION = re.compile(
     | (-Xptxas|--ptxas-options)=(-O[0-3]|-dlcm=\w+)""",
     re.VERBOSE | re.ASCII,
 )
-_TABLE = "tenferro_signature"
 
 
 @dataclass(frozen=True)
@@ -176,19 +181,25 @@ class Source:
         key = key_of("user", self.name, self.text, options, included, toolkit)
         entry = cached(key, lambda: self._compile([*options, f"--frandom-seed={key}"]))
         symbol, _, cubin = entry.partition(b"\0")
-        declared = [found for name, found in self._declared(included) if name == self._function]
-        parameters = reflected(
-            CubinFile(cubin).variable(_TABLE),
-            declared[0] if declared and declared.count(declared[0]) == len(declared) else [],
-        )
+        parameters = self.parameters_from(CubinFile(cubin).variable(TABLE))
         return Image(self.name, symbol.decode(), arch, cubin, parameters)
+
+    @property
+    def table_source(self) -> str:
+        """A definition of the table of the kernel's parameters."""
+        return f"__device__ decltype(tenferro_reflection::tenferro_describe({self.name})) {TABLE};"
+
+    def parameters_from(self, table: bytes) -> tuple[Parameter, ...]:
+        declared = [found for name, found in self._declared() if name == self._function]
+        agree = declared and declared.count(declared[0]) == len(declared)
+        return reflected(table, declared[0] if agree else [])
 
     @property
     def _function(self) -> str:
         return self.name.partition("<")[0].rpartition(":")[2].strip()
 
-    def _declared(self, included: Iterable[tuple[str, str]]) -> list[tuple[str, list[str]]]:
-        texts = [self.text, *(text for _, text in included)]
+    def _declared(self) -> list[tuple[str, list[str]]]:
+        texts = [self.text, *(text for _, text in self.included)]
         return [kernel for text in texts for kernel in declared_kernels(text)]
 
     def _options_for(self, arch: str) -> list[str]:
@@ -207,12 +218,9 @@ class Source:
     def _compile(self, options: list[str]) -> bytes:
         """The kernel's symbol, a zero and the cubin."""
         options += [f"--include-path={folder}" for folder in self.folders + cuda_header_folders()]
-        table = (
-            f"__device__ decltype(tenferro_reflection::tenferro_describe({self.name})) {_TABLE};"
-        )
         try:
             compiled = run_nvrtc(
-                f"{self.text}\n\n{table}\n",
+                f"{self.text}\n\n{self.table_source}\n",
                 [*options, "--pre-include=tenferro_signature.cuh"],
                 bundled_headers(),
                 self.name,
@@ -227,15 +235,21 @@ class Source:
             symbols = CubinFile(run_nvrtc(self.text, options, bundled_headers()).image).kernels
         except CompileError as error:
             hint = ""
-            if re.search(r'cannot open source file "(cub/|cuda|cooperative_groups)', str(error)):
+            if re.search(
+                r'cannot open source file "(cub/|thrust/|crt/|cuda|cooperative_g)', str(error)
+            ):
                 hint = "\nFor CUDA's own headers, run: pip install 'tenferro-jax[cuda13]'"
             return CompileError(f"{self.name}: {error}{hint}")
+        return self.fault_of_name(symbols, str(failure))
+
+    def fault_of_name(self, symbols: Iterable[str], log: str) -> Exception:
+        """For source that compiles until the kernel is named. `symbols` are of its kernels."""
         found = set(map(_plain_name, symbols))
         unqualified = {name.rpartition(":")[2] for name in found}
-        found |= {name for name, _ in self._declared(self.included)} - unqualified
+        found |= {name for name, _ in self._declared()} - unqualified
         if self.name.partition("<")[0].lstrip(":") in found or self._function in found:
             return CompileError(
                 f"{self.name}: the name does not pick out one kernel that compiles. A template "
-                f"needs its arguments, as in '{self._function}<float>'. {failure}"
+                f"needs its arguments, as in '{self._function}<float>'. {log}"
             )
         return _missing(self.name, "source", found)

@@ -12,6 +12,7 @@ import numpy as np
 # stands for bytes of any kind.
 _KINDS = (None, "bool", "int{}", "uint{}", "float{}", "bfloat16", "complex{}", "int8")
 _CHAR = 7
+TABLE = "tenferro_signature"  # the variable that holds it
 
 _COMMENT = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 _PTX_ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?")
@@ -29,6 +30,9 @@ class Parameter:
     lanes: int = 1
     alignment: int = 1  # that a pointer needs
     declaration: str = ""  # as the source has it, where it could be found
+
+    def label(self, number: int) -> str:
+        return f"parameter {number}" + f" (`{self.declaration}`)" * bool(self.declaration)
 
 
 def reflected(table: bytes, declarations: list[str]) -> tuple[Parameter, ...]:

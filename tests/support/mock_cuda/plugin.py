@@ -7,7 +7,6 @@ import ctypes
 import hashlib
 import os
 import re
-import threading
 from ctypes import CFUNCTYPE, c_int, c_void_p, py_object
 from functools import cache
 from pathlib import Path
@@ -17,8 +16,10 @@ from unittest import mock
 from jax.extend.mlir import ir
 
 from tenferro_jax._runtime.compiler import Cubin
+from tenferro_jax.cuda._kernel.interpreter import toolchain
+from tenferro_jax.cuda._kernel.interpreter.launcher import entry_source, one_at_a_time, run_grid
 from tests.support import shim
-from tests.support.mock_cuda import HERE, build_library, compile_cxx
+from tests.support.mock_cuda import build_library
 
 LIBRARY = Path(os.environ["TENFERRO_MOCK_CUDA"])
 driver = ctypes.CDLL(str(LIBRARY))
@@ -26,7 +27,6 @@ cublas_lt = ctypes.CDLL(build_library("cublas.cc", LIBRARY.with_name("libcublasL
 cublas = ctypes.CDLL(build_library("cublas.cc", LIBRARY.with_name("libcublas.so.13")))
 
 _kernels = []  # image, source and name
-_building = threading.Lock()
 _IMAGE = re.compile(r'image = ("[^"]*")').findall
 
 
@@ -40,25 +40,24 @@ def _identify(image):
 
 @cache
 def _built_for_host(number):
+    """The driver is not told where buffers end, so the interpreter's checks cannot be used."""
     _, source, name = _kernels[number]
-    path = LIBRARY.with_name(f"kernel{number}.cc")
-    entry = f'extern "C" void launch(const Index* c, void** p) {{ LaunchOnHost({name}, c, p); }}'
-    path.write_text(f'#include "on_host.h"\n{source}\n{entry}\n')
-    compile_cxx(path, f"-I{HERE}", "-shared", "-fPIC", "-o", path.with_suffix(".so"))
-    return ctypes.CDLL(str(path.with_suffix(".so")))
+    shim.launcher()
+    text = f'#include "builtins.h"\n{source}\n{entry_source(name)}'
+    return toolchain.load_library(toolchain.build_library(text, *toolchain.BARE))
 
 
 @CFUNCTYPE(None, c_int, c_void_p, c_void_p)
 def _launch(number, config, parameters):
     _, source, _ = _kernels[number]
-    if not isinstance(source, str):  # one of ours, which the shim runs
-        x, y, *_, shared_bytes = (ctypes.c_uint * 7).from_address(config)
-        launch = source._replace(grid=(x, y, 1), shared_bytes=shared_bytes)
-        with _building:
-            return shim.launch_raw(launch, c_void_p(parameters), [0, 2**64 - 1])
-    with _building:
-        library = _built_for_host(number)
-    library.launch(c_void_p(config), c_void_p(parameters))
+    *extents, shared_bytes = (ctypes.c_uint * 7).from_address(config)
+    grid, block = tuple(extents[:3]), extents[3:]
+    with one_at_a_time:
+        if not isinstance(source, str):  # one of ours
+            launch = source._replace(grid=grid, shared_bytes=shared_bytes)
+            return shim.launch_raw(launch, parameters, [(0, 2**64 - 1)])
+        kernel = _built_for_host(number)
+        assert run_grid(shim.launcher(), kernel, parameters, [], grid, block, 0, False) is None
 
 
 def stand_in(module, kernels):
@@ -115,6 +114,7 @@ def pytest_sessionstart():
     from tenferro_jax._runtime import _ffi, calls, device
     from tenferro_jax.cuda._device import copies as _copies
     from tenferro_jax.cuda._device import devices as _devices
+    from tenferro_jax.cuda._device import xla_stream as _xla
     from tenferro_jax.cuda._direct import link as _link
     from tenferro_jax.cuda._kernel import primitive as _primitive
     from tenferro_jax.cuda._kernel import programs as _programs
@@ -128,7 +128,7 @@ def pytest_sessionstart():
     calls.load_cublas = lambda: None
     _devices.local_gpus = lambda: cpus
     _copies.address_after_producer = lambda x, _: _ffi.dlpack_address(x.__dlpack__())
-    _link.address_after_producer = _copies.address_after_producer
+    _link.address_after_producer = _xla.address_after_producer = _copies.address_after_producer
     _leave_to_the_shim(_link)
     mlir.register_lowering(_primitive.kernel_p, _primitive._on_cuda, "cpu")
     _register_on_cpu(jax, _ffi)

@@ -1,14 +1,11 @@
-"""Runs a plan's steps on the host: the real kernel source, built by the host's C++ compiler."""
+"""Runs a plan's steps on the host: our kernels on the interpreter's runtime, without its checks.
+
+Those would double the time of a build. Poisoned and guarded buffers stand in for them.
+"""
 
 import ctypes
-import hashlib
-import os
-import shlex
 import shutil
-import subprocess
-import sys
 import tempfile
-import threading
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -24,11 +21,25 @@ from tenferro_jax._plan.indexing.scatter import Sort
 from tenferro_jax._plan.linalg.library import LibraryMethod
 from tenferro_jax._runtime.device import current_target
 from tenferro_jax._scalar import single_if_half
+from tenferro_jax.cuda._kernel.interpreter.launcher import (
+    POISON,
+    HostBuffer,
+    entry_source,
+    one_at_a_time,
+    run_grid,
+    runtime_library,
+)
+from tenferro_jax.cuda._kernel.interpreter.toolchain import (
+    BARE,
+    RUNTIME,
+    build_library,
+    load_library,
+    run_compiler,
+)
 
 HERE = Path(__file__).parent
-RUNTIME = HERE.parents[2] / "tenferro_jax/cuda/_kernel/interpreter/runtime/runtime.cc"
 GUARD_BYTES = 4096
-POISON = 0xFF
+MULTIPROCESSORS = 4  # the fewest that a resident grid may find
 
 multiply_matrices = np.matmul  # rounding.py has a stand-in that adds as tensor cores do
 
@@ -40,30 +51,21 @@ def _workshop():
         Path(folder.name, name).parent.mkdir(exist_ok=True)
         Path(folder.name, name).write_text(text)
     header = shutil.copy(HERE / "hardware.cuh", Path(folder.name, "core"))
-    _compile("-x", "c++-header", header, "-o", f"{header}.gch")  # <math.h> is slow to read
+    run_compiler("-x", "c++-header", header, "-o", f"{header}.gch")
     return folder
 
 
-def _compile(*arguments):
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
-    flags = ["-std=c++17", "-fno-strict-aliasing", "-fPIC", "-pipe"]
-    subprocess.run([*compiler, *flags, *arguments], check=True)
+@cache
+def launcher():
+    with one_at_a_time:
+        runtime_library(RUNTIME / "runtime.cc")
+        return runtime_library(HERE / "instructions.cc").shim_launch_ours
 
 
 @cache
-def _build(source, *flags):
-    folder = Path(_workshop().name)
-    path = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.cc"
-    path.write_text(source)
-    _compile(*flags, f"-I{folder}", "-shared", path, "-o", path.with_suffix(".so"))
-    return path.with_suffix(".so")
-
-
-@cache
-def _launcher():
-    library = ctypes.CDLL(_build(RUNTIME.read_text(), "-O1"), ctypes.RTLD_GLOBAL)
-    library.shim_launch.restype = ctypes.c_char_p
-    return library.shim_launch
+def _kernel(source, name):
+    source = f'#include "core/hardware.cuh"\n{source}{entry_source(name)}'
+    return load_library(build_library(source, f"-I{_workshop().name}", *BARE))
 
 
 class Guarded:
@@ -124,22 +126,22 @@ def _on_lapack(step, buffers):
     return call_library(step, buffers)
 
 
-def launch_raw(launch, parameters, ends):
-    """`parameters` are as cuLaunchKernel takes them. `ends` has those of each buffer in turn."""
-    launcher = _launcher()
-    entry = f'extern "C" void entry(void** parameters) {{ shim_call({launch.name}, parameters); }}'
+def launch_raw(launch, parameters, buffers):
+    """`parameters` are as cuLaunchKernel takes them. `buffers` has each one's address and size."""
     assert current_target().blocks_per_sm(launch.threads, launch.shared_bytes, registers=1)
-    # The launcher has loaded the C library already, and linking to it takes a third of the time.
-    bare = ["-nostdlib"] if sys.platform == "linux" else []
-    kernel = _loaded(_build(f'#include "core/hardware.cuh"\n{launch.source}{entry}', *bare)).entry
-    ranges = (ctypes.c_void_p * len(ends))(*ends), len(ends) // 2
-    shape = *launch.grid[:2], launch.threads, launch.shared_bytes, launch.is_resident
-    with _launching:
-        failure = launcher(kernel, parameters, *ranges, *shape)
-    assert failure is None, failure.decode()
-
-
-_loaded, _launching = cache(ctypes.CDLL), threading.Lock()
+    x, y, _ = launch.grid
+    grid = min(x, MULTIPROCESSORS) if launch.is_resident else x, y, 1
+    failure = run_grid(
+        launcher(),
+        _kernel(launch.source, launch.name),
+        parameters,
+        [HostBuffer(*buffer) for buffer in buffers],
+        grid,
+        (launch.threads, 1, 1),
+        launch.shared_bytes,
+        launch.is_resident,
+    )
+    assert failure is None, failure
 
 
 def run_launch(launch, buffers):
@@ -148,8 +150,8 @@ def run_launch(launch, buffers):
     constants = [ctypes.create_string_buffer(constant) for constant in launch.constants]
     values = [addresses[i:].ctypes.data for i in range(len(buffers))]
     values += map(ctypes.addressof, constants)
-    ends = [end for b in buffers if b for end in (b.address, b.address + b.array.nbytes)]
-    launch_raw(launch, (ctypes.c_void_p * len(values))(*values), ends)
+    extents = [(buffer.address, buffer.array.nbytes) for buffer in buffers if buffer]
+    launch_raw(launch, (ctypes.c_void_p * len(values))(*values), extents)
 
 
 def _sort(_, reads, writes):

@@ -1,58 +1,22 @@
-// Stands in for tenferro_jax/_kernels/core/hardware.cuh, so that the host compiler takes the
-// kernels.
+// Stands in for tenferro_jax/_kernels/core/hardware.cuh, so that the interpreter's runtime can run
+// the kernels.
 #ifndef TF_INLINE
 
-#include <math.h>
-#include <string.h>
+#include "builtins.h"
 
 #define TF_INLINE inline
 #define TF_KERNEL(threads, blocks_per_sm) void
 #define TF_OCCUPANCY_PERCENT 100
-#define __grid_constant__
+#define memcpy __builtin_memcpy
 
-struct Index {
-  unsigned x, y, z;
-};
-
-// Defined in runtime.cc.
+// Defined in instructions.cc.
 extern "C" {
-extern Index threadIdx, blockIdx, gridDim;
 extern char* shim_shared_memory;
-void __syncthreads();
-bool __syncthreads_or(bool vote);
 void shim_copy_async(void* shared, const void* global, unsigned bytes, bool valid);
 void shim_commit_copies();
-void shim_yield();
-void shim_note_progress();
-void shim_fail(const char* why);
 void shim_wait_for_copies(unsigned pending);
 void shim_mma(double* c[4], double a0, double a1, double b);
-double shim_shuffle(double x, unsigned lane);
-}
-
-inline unsigned __umulhi(unsigned a, unsigned b) { return (1ull * a * b) >> 32; }
-
-inline int __popc(unsigned x) { return __builtin_popcount(x); }
-inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
-inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
-inline unsigned max(unsigned a, unsigned b) { return a < b ? b : a; }
-
-inline float rsqrt(float x) { return 1 / sqrt(x); }
-inline double rsqrt(double x) { return 1 / sqrt(x); }
-inline void sincos(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }
-
-// Only one thread runs at a time.
-inline void __threadfence() {}
-
-template <class Integer>
-Integer atomicAdd(Integer* total, Integer x) {
-  return (*total += x) - x;
-}
-
-inline unsigned atomicMax(unsigned* most, unsigned x) {
-  const unsigned old = *most;
-  *most = max(old, x);
-  return old;
+double shim_shuffle_double(double x, unsigned lane);
 }
 
 namespace tenferro {
@@ -84,7 +48,7 @@ inline void let_others_run() { shim_yield(); }
 
 // Such blocks run one after another, so a count that is not there yet never comes.
 inline void acquire_wait(const unsigned* counter, unsigned count) {
-  if (*counter < count) shim_fail("a block waits for a count that is never reached");
+  if (*counter < count) shim_fail("waits for a count that is never reached");
 }
 
 inline void commit_copies() { shim_commit_copies(); }
@@ -106,25 +70,12 @@ unsigned opaque(unsigned index) {
 
 inline unsigned unhoisted_thread_index() { return threadIdx.x; }
 inline unsigned warp_uniform(unsigned x) { return x; }
-inline double shuffle(double x, unsigned lane) { return shim_shuffle(x, lane); }
-inline float shuffle(float x, unsigned lane) { return shim_shuffle(x, lane); }
+inline double shuffle(double x, unsigned lane) { return shim_shuffle_double(x, lane); }
+inline float shuffle(float x, unsigned lane) { return shim_shuffle_double(x, lane); }
 inline double unpaired(double x) { return x; }
 
-inline float from_float16(unsigned short bits) {
-  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 31  ? (fraction ? NAN : INFINITY)
-                     : exponent == 0 ? ldexpf(fraction, -24)
-                                     : ldexpf(1024 + fraction, exponent - 25);
-  return bits >> 15 ? -size : size;
-}
-
-inline unsigned short to_float16(float x) {
-  if (x != x) return 0x7fff;
-  const unsigned sign = signbit(x) ? 0x8000 : 0;
-  if (fabsf(x) >= 65520) return sign | 0x7c00;
-  const int exponent = fabsf(x) < 0x1p-14f ? -14 : ilogbf(x);
-  return sign | ((exponent + 14 << 10) + int(nearbyintf(ldexpf(fabsf(x), 10 - exponent))));
-}
+inline float from_float16(unsigned short bits) { return shim_widen(bits, 10); }
+inline unsigned short to_float16(float x) { return shim_narrow(x, 10); }
 
 class Barrier {
  public:
@@ -143,7 +94,7 @@ class Barrier {
 
   void wait_for(unsigned phase) {
     while (phase_ % 2 == phase % 2) shim_yield();
-    if (phase_ != phase + 1) shim_fail("a thread waits for a phase that is not the latest");
+    if (phase_ != phase + 1) shim_fail("waits for a phase that is not the latest");
   }
 
  private:
@@ -175,14 +126,5 @@ void mma_16x8x8(float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigne
 }
 
 }  // namespace tenferro
-
-// Calls a kernel with parameters given as cuLaunchKernel takes them.
-template <class... Parameters>
-void shim_call(void (*kernel)(Parameters...), void** parameters) {
-  struct InOrder {  // Braces evaluate from left to right.
-    InOrder(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); }
-  };
-  InOrder{kernel, *static_cast<Parameters*>(*parameters++)...};
-}
 
 #endif

@@ -60,6 +60,13 @@ __device__ tenferro_is<tenferro_number<tenferro_Part>::tenferro_code == tenferro
                        sizeof(tenferro_T)> tenferro_complex_of(const tenferro_T&,
                                                                const tenferro_Part&);
 
+template <class tenferro_T, bool = __is_enum(tenferro_T)>
+struct tenferro_enum {};
+template <class tenferro_T>
+struct tenferro_enum<tenferro_T, true> {
+  using tenferro_type = __underlying_type(tenferro_T);
+};
+
 // Classes are recognised by their members; the overload with the nearest rank wins.
 template <int tenferro_N>
 struct tenferro_rank : tenferro_rank<tenferro_N - 1> {};
@@ -72,9 +79,9 @@ __device__ auto tenferro_classify(tenferro_T* tenferro_v, tenferro_rank<4>)
 template <class tenferro_T>
 __device__ auto tenferro_classify(tenferro_T* tenferro_v, tenferro_rank<3>)
     -> decltype(tenferro_complex_of(*tenferro_v, tenferro_v->im));
-template <class tenferro_T, class = __underlying_type(tenferro_T)>
+template <class tenferro_T>
 __device__ auto tenferro_classify(tenferro_T*, tenferro_rank<2>)
-    -> tenferro_number<__underlying_type(tenferro_T)>;
+    -> tenferro_number<typename tenferro_enum<tenferro_T>::tenferro_type>;
 template <class tenferro_T>
 __device__ tenferro_number<tenferro_T> tenferro_classify(tenferro_T*, tenferro_rank<0>);
 

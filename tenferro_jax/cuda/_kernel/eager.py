@@ -1,0 +1,90 @@
+"""A kernel called outside any transform."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from tenferro_jax._runtime.calls import ParameterSource
+from tenferro_jax._runtime.device import current_target
+from tenferro_jax.cuda._device.devices import devices
+from tenferro_jax.cuda._device.xla_stream import row_by_row
+from tenferro_jax.cuda._direct.stream import direct_stream
+from tenferro_jax.cuda._kernel.arguments import Out, Scratch
+from tenferro_jax.cuda._kernel.interpreter.run import run_on_host
+from tenferro_jax.cuda._kernel.launch import UserLaunch
+from tenferro_jax.cuda._kernel.programs import Image
+
+
+def only_device(operands: Sequence[Any]) -> Any:
+    """Where JAX would run a program on them; None if that is not one device's own memory."""
+    if not jax.sharding.get_abstract_mesh().empty:
+        return None
+    if not all(isinstance(x, jax.Array) for x in operands):
+        return None
+    if any(x.sharding.memory_kind not in (None, "device") for x in operands):
+        return None
+    found = {device for x in operands if x.committed for device in x.sharding.device_set}
+    if not found:
+        default = jax.default_device.value
+        is_platform = default is None or isinstance(default, str)
+        return jax.local_devices(backend=default)[0] if is_platform else default
+    is_plain = all(isinstance(x.sharding, jax.sharding.SingleDeviceSharding) for x in operands)
+    return found.pop() if len(found) == 1 and is_plain else None
+
+
+def interpret_now(launch: UserLaunch, operands: Sequence[jax.Array], device: Any) -> Any:
+    results = run_on_host(launch, [np.asarray(x) for x in operands])
+    with jax.enable_x64(True):  # the results keep their dtypes under either setting
+        return jax.device_put(results, device if any(x.committed for x in operands) else None)
+
+
+def has_direct_stream(device: Any) -> bool:
+    return any(device == info.device for info in devices()[:1])
+
+
+def launch_now(launch: UserLaunch, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Straight on XLA's stream, so that no program holds the scalars or the grid."""
+    stream, image = direct_stream(), launch.image(current_target())
+    operands = list(map(row_by_row, operands))
+    likes = tuple((x.shape, x.dtype) if isinstance(x, Out) else x for x in launch.results)
+
+    def enqueue(results: Sequence[jax.Array]) -> None:
+        sizes = (x.nbytes for x in launch.arguments if isinstance(x, Scratch))
+        scratch = [stream.empty(size, np.dtype("uint8")) for size in sizes]
+        written = [(_address(x), x.nbytes) for x in results]
+        written += [(x.address, x.size) for x in scratch]
+        values = []
+        for number, bound in enumerate(launch.bound(image.parameters), 1):
+            if not isinstance(bound, bytes):
+                source, position = bound
+                if source == ParameterSource.ZEROED_RESULT:
+                    stream.queue.zero(*written[position])
+                is_read = source == ParameterSource.OPERAND
+                address = _address(operands[position]) if is_read else written[position][0]
+                if address % (alignment := image.parameters[number - 1].alignment):
+                    raise ValueError(
+                        f"parameter {number} points to a type that needs {alignment}-byte "
+                        "alignment, which the array lacks. Pass a copy of it."
+                    )
+                bound = np.uintp(address).tobytes()
+            values.append(bound)
+        shape = launch.blocks, launch.block, launch.cluster or (0, 0, 0), launch.shared_bytes
+        stream.queue.launch_shaped(loaded_kernel(image), *shape, launch.cooperative, values)
+
+    try:
+        return stream.link.xla.written_by(enqueue, operands, likes)
+    except ValueError as error:
+        raise ValueError(f"{image.name}: {error}") from None
+
+
+def _address(x: jax.Array) -> int:
+    return x.unsafe_buffer_pointer() if x.size else 0
+
+
+@lru_cache(maxsize=256)  # dropping one waits for the stream
+def loaded_kernel(image: Image) -> Any:
+    queue = direct_stream().queue
+    return queue.load(image.digest, image.content, image.symbol, image.arch, 0, 0, False)

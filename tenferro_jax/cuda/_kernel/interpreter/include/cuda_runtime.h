@@ -1,0 +1,1 @@
+// All that a kernel can use of it is built in.
