@@ -48,7 +48,6 @@ class Call:
     run: Callable[..., tuple[Any, ...]]
     reference: Callable[..., tuple[Any, ...]]
     differentiable: bool = True
-    needs_gpu: bool = False
 
     @cached_property
     def results(self) -> tuple[Operand, ...]:

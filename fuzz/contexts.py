@@ -1,4 +1,4 @@
-"""Where a call's operands come from and its results go, and the transforms round it.
+"""Drawing the contexts of `check_op` round a call, and some that only the fuzzer has.
 
 Each function makes a larger call from a smaller one, or returns None if it does not apply.
 """
@@ -16,94 +16,24 @@ from jax import lax
 
 import tenferro_jax as tj
 from fuzz.call import Call, Draw, Operand, index
-from fuzz.reference import overwritten
+from tenferro_jax.testing import _contexts as contexts
+from tenferro_jax.testing._contexts import ROWS, Context, Jax, NumPy, replaced, start_of, without
 
-ROWS = 3  # of a stack, a loop or a batch
-
-# A body takes the inner function, the backend and the operands.
-Body = Callable[..., Sequence[Any]]
+_JAX, _NUMPY = Jax(), NumPy(anp)
 
 
-class Jax:
-    """The few array functions that contexts need. `NumPy` has the same."""
-
-    xp: Any = jnp
-
-    @staticmethod
-    def row(stack: Any, row: Any) -> Any:
-        return (
-            stack[row] if isinstance(row, int) else lax.dynamic_index_in_dim(stack, row, 0, False)
-        )
-
-    @staticmethod
-    def with_row(stack: Any, row: Any, values: Any) -> Any:
-        """`values` may fill only the start of the row."""
-        if values.size == stack[0].size and isinstance(row, int):
-            return stack.at[row].set(values.reshape(stack.shape[1:]))
-        corner = jnp.asarray(row, np.int32), np.int32(0)
-        rows = lax.dynamic_update_slice(stack.reshape(ROWS, -1), values.reshape(1, -1), corner)
-        return rows.reshape(stack.shape)
-
-    @staticmethod
-    def scan(step: Callable[..., Any], carry: Any, rows: Any) -> Any:
-        return lax.scan(step, carry, rows, length=ROWS)
-
-    @staticmethod
-    def loop(step: Callable[..., Any], carry: Any) -> Any:
-        return lax.fori_loop(0, ROWS, step, carry)
-
-
-class NumPy:
-    xp: Any = anp
-
-    @staticmethod
-    def row(stack: Any, row: Any) -> Any:
-        return stack[int(row)]
-
-    @staticmethod
-    def with_row(stack: Any, row: Any, values: Any) -> Any:
-        flat = overwritten(anp.ravel(stack), int(row) * stack.size // ROWS, values)
-        return flat.reshape(stack.shape)
-
-    @staticmethod
-    def scan(step: Callable[..., Any], carry: Any, rows: dict[int, Any]) -> Any:
-        outputs = []
-        for row in range(ROWS):
-            carry, output = step(carry, {i: stack[row] for i, stack in rows.items()})
-            outputs.append(output)
-        return carry, tuple(map(anp.stack, zip(*outputs, strict=True)))
-
-    @staticmethod
-    def loop(step: Callable[..., Any], carry: Any) -> Any:
-        for row in range(ROWS):
-            carry = step(row, carry)
-        return carry
-
-
-def _around(call: Call, text: str, operands: Sequence[Operand], body: Body) -> Call:
+def _around(call: Call, context: Context, operands: Sequence[Operand]) -> Call:
     return replace(
         call,
-        text=f"{call.text}\n{text}",
+        text=f"{call.text}\n{context.text}",
         operands=tuple(operands),
-        run=lambda *xs: tuple(body(call.run, Jax, *xs)),
-        reference=lambda *xs: tuple(body(call.reference, NumPy, *xs)),
+        run=lambda *xs: tuple(context.body(call.run, _JAX, *xs)),
+        reference=lambda *xs: tuple(context.body(call.reference, _NUMPY, *xs)),
     )
-
-
-def _with(items: Sequence[Any], position: int, item: Any) -> list[Any]:
-    return [*items[:position], item, *items[position + 1 :]]
-
-
-def _without(items: Sequence[Any], position: int) -> list[Any]:
-    return [*items[:position], *items[position + 1 :]]
 
 
 def _stacked(operand: Operand) -> Operand:
     return operand._replace(shape=(ROWS, *operand.shape))
-
-
-def _start_of(backend: Any, x: Any, like: Operand) -> Any:
-    return backend.xp.ravel(x)[: like.size].reshape(like.shape)
 
 
 def _any_operand(draw: Draw, call: Call) -> int:
@@ -126,25 +56,16 @@ def _feedback(draw: Draw, call: Call, exact_fit: bool = False) -> tuple[int, int
 
 def from_a_stack(draw: Draw, call: Call) -> Call:
     i, row = _any_operand(draw, call), draw.integer(0, ROWS - 1)
-    operands = _with(call.operands, i, _stacked(call.operands[i]))
+    operands = replaced(call.operands, i, _stacked(call.operands[i]))
     traced = [index((), 0, ROWS - 1)] * draw.chance(0.3)
-
-    def body(fn: Any, backend: Any, *xs: Any) -> Any:
-        return fn(*_with(xs[: len(operands)], i, backend.row(xs[i], xs[-1] if traced else row)))
-
-    text = f"operand {i} is row {'?' if traced else row} of a stack"
-    return _around(call, text, operands + traced, body)
+    return _around(call, contexts.from_a_stack(i, None if traced else row), operands + traced)
 
 
 def unaligned(draw: Draw, call: Call) -> Call:
     i, offset = _any_operand(draw, call), draw.choice([1, 1, 3, 8])
     x = call.operands[i]
-    return _around(
-        call,
-        f"operand {i} starts {offset} elements into a buffer",
-        _with(call.operands, i, x._replace(shape=(x.size + offset,))),
-        lambda fn, _, *xs: fn(*_with(xs, i, xs[i][offset:].reshape(x.shape))),
-    )
+    operands = replaced(call.operands, i, x._replace(shape=(x.size + offset,)))
+    return _around(call, contexts.unaligned(i, offset, x.shape), operands)
 
 
 def temporary(draw: Draw, call: Call) -> Call | None:
@@ -153,7 +74,9 @@ def temporary(draw: Draw, call: Call) -> Call | None:
     if call.operands[i].bounds or not call.operands[i].is_inexact:
         return None
     text = f"operand {i} is doubled first"
-    return _around(call, text, call.operands, lambda fn, _, *xs: fn(*_with(xs, i, 2 * xs[i])))
+    return _around(
+        call, Context(text, lambda fn, _, *xs: fn(*replaced(xs, i, 2 * xs[i]))), call.operands
+    )
 
 
 def in_two_roles(draw: Draw, call: Call) -> Call | None:
@@ -167,24 +90,18 @@ def in_two_roles(draw: Draw, call: Call) -> Call | None:
     j = max(others, key=lambda j: (call.operands[j].size, draw.rng.random()))
 
     def body(fn: Any, backend: Any, *xs: Any) -> Any:
-        return fn(*xs[:j], _start_of(backend, xs[i - (i > j)], call.operands[j]), *xs[j:])
+        return fn(*xs[:j], start_of(backend, xs[i - (i > j)], call.operands[j].shape), *xs[j:])
 
     return _around(
-        call, f"operand {j} is the start of operand {i}", _without(call.operands, j), body
+        call, Context(f"operand {j} is the start of operand {i}", body), without(call.operands, j)
     )
 
 
 def into_a_stack(draw: Draw, call: Call) -> Call:
     j, row = draw.integer(0, len(call.results) - 1), draw.integer(0, ROWS - 1)
     traced = [index((), 0, ROWS - 1)] * draw.chance(0.2)
-    count = len(call.operands)
-
-    def body(fn: Any, backend: Any, *xs: Any) -> Any:
-        ys = fn(*xs[:count])
-        return _with(ys, j, backend.with_row(xs[count], xs[-1] if traced else row, ys[j]))
-
-    text = f"result {j} goes to row {'?' if traced else row} of a stack"
-    return _around(call, text, [*call.operands, _stacked(call.results[j]), *traced], body)
+    operands = [*call.operands, _stacked(call.results[j]), *traced]
+    return _around(call, contexts.into_a_stack(j, None if traced else row), operands)
 
 
 def within_a_stack(draw: Draw, call: Call) -> Call | None:
@@ -195,39 +112,16 @@ def within_a_stack(draw: Draw, call: Call) -> Call | None:
     x, y = call.operands[i], call.results[j]
     read = draw.integer(0, ROWS - 1)
     written, sweeps = draw.choice([read, read, (read + 1) % ROWS]), draw.chance(0.4)
-
-    def body(fn: Any, backend: Any, *xs: Any) -> Any:
-        def update(stack: Any, read: Any, written: Any) -> Any:
-            ys = fn(*_with(xs, i, _start_of(backend, backend.row(stack, read), x)))
-            return _with(ys, j, backend.with_row(stack, written, ys[j]))
-
-        if not sweeps:
-            return update(xs[i], read, written)
-        return [backend.loop(lambda row, stack: update(stack, row, row)[j], xs[i])]
-
-    rows = "each row in a loop" if sweeps else f"rows {read} and {written}"
+    context = contexts.within_a_stack(i, j, x.shape, None if sweeps else (read, written))
     stack = _stacked(x if x.size >= y.size else x._replace(shape=y.shape))
-    text = f"operand {i} and result {j} are {rows} of one stack"
-    return _around(call, text, _with(call.operands, i, stack), body)
+    return _around(call, context, replaced(call.operands, i, stack))
 
 
 def scanned(draw: Draw, call: Call) -> Call:
-    carried, j = (draw.chance(0.6) and _feedback(draw, call, exact_fit=True)) or (None, None)
-    inputs = {_any_operand(draw, call), _any_operand(draw, call)} - {carried}
-
-    def body(fn: Any, backend: Any, *xs: Any) -> Any:
-        def step(carry: dict[int, Any], rows: dict[int, Any]) -> Any:
-            ys = fn(*((carry | rows).get(i, x) for i, x in enumerate(xs)))
-            if j is None:
-                return {}, ys
-            return {i: ys[j].reshape(xs[i].shape) for i in carry}, tuple(_without(ys, j))
-
-        first = {} if carried is None else {carried: xs[carried]}
-        last, stacks = backend.scan(step, first, {i: xs[i] for i in inputs})
-        return [*last.values(), *stacks]
-
+    carried = _feedback(draw, call, exact_fit=True) if draw.chance(0.6) else None
+    inputs = {_any_operand(draw, call), _any_operand(draw, call)} - {carried and carried[0]}
     operands = [_stacked(x) if i in inputs else x for i, x in enumerate(call.operands)]
-    return _around(call, f"scan over {sorted(inputs)}, carrying {carried}", operands, body)
+    return _around(call, contexts.scanned(inputs, carried), operands)
 
 
 def mapped(draw: Draw, call: Call) -> Call:
@@ -236,20 +130,11 @@ def mapped(draw: Draw, call: Call) -> Call:
         draw.choice([0, 0, len(x.shape)]) if i in chosen else None
         for i, x in enumerate(call.operands)
     ]
-
-    def body(fn: Any, backend: Any, *xs: Any) -> Any:
-        if backend is Jax:
-            return jax.vmap(fn, axes)(*xs)
-        stacks = {i: anp.moveaxis(xs[i], axes[i], 0) for i in chosen}
-        return NumPy.scan(
-            lambda _, rows: (None, fn(*(rows.get(i, x) for i, x in enumerate(xs)))), None, stacks
-        )[1]
-
     operands = [
         x if axis is None else x._replace(shape=(*x.shape[:axis], ROWS, *x.shape[axis:]))
         for x, axis in zip(call.operands, axes, strict=True)
     ]
-    return _around(call, f"vmap {axes}", operands, body)
+    return _around(call, contexts.mapped(axes), operands)
 
 
 def gradient(draw: Draw, call: Call) -> Call | None:
@@ -261,9 +146,9 @@ def gradient(draw: Draw, call: Call) -> Call | None:
 
     def body(fn: Any, backend: Any, *xs: Any) -> Any:
         def of_one(x: Any) -> Any:
-            return fn(*_with(xs[:-1], i, x))[j]
+            return fn(*replaced(xs[:-1], i, x))[j]
 
-        if backend is NumPy:
+        if backend is _NUMPY:
             pullback, value = autograd.make_vjp(of_one)(xs[i])
             pulled = pullback(xs[-1])
             return pulled if np.iscomplexobj(xs[i]) else pulled.real, value
@@ -272,19 +157,19 @@ def gradient(draw: Draw, call: Call) -> Call | None:
 
     text = f"vjp of result {j} for operand {i} {checkpointed=}"
     return replace(
-        _around(call, text, [*call.operands, call.results[j]], body), differentiable=False
+        _around(call, Context(text, body), [*call.operands, call.results[j]]), differentiable=False
     )
 
 
 def in_a_branch(draw: Draw, call: Call) -> Call:
     def body(fn: Any, backend: Any, *xs: Any) -> Any:
         *operands, zero = xs
-        if backend is NumPy:
+        if backend is _NUMPY:
             return fn(*operands)
         zeros = tuple(jnp.zeros(y.shape, y.dtype) for y in call.results)
         return lax.cond(zero == 0, fn, lambda *_: zeros, *operands)
 
-    return _around(call, "cond", [*call.operands, index((), 0, 0)], body)
+    return _around(call, Context("cond", body), [*call.operands, index((), 0, 0)])
 
 
 def accelerated(draw: Draw, call: Call) -> Call:
@@ -308,17 +193,16 @@ def chained(draw: Draw, first: Call, second: Call) -> Call | None:
         def both(*xs: Any) -> tuple[Any, ...]:
             ys, rest = f(*xs[:count]), xs[count:]
             repeated = backend.xp.tile(backend.xp.ravel(ys[j]), -(-x.size // y.size))
-            return *g(*rest[:i], _start_of(backend, repeated, x), *rest[i:]), *_without(ys, j)
+            return *g(*rest[:i], start_of(backend, repeated, x.shape), *rest[i:]), *without(ys, j)
 
         return both
 
     return Call(
         f"{first.text}\nresult {j} feeds operand {i} of ({second.text})",
-        (*first.operands, *_without(second.operands, i)),
-        join(first.run, second.run, Jax),
-        join(first.reference, second.reference, NumPy),
+        (*first.operands, *without(second.operands, i)),
+        join(first.run, second.run, _JAX),
+        join(first.reference, second.reference, _NUMPY),
         first.differentiable and second.differentiable,
-        first.needs_gpu or second.needs_gpu,
     )
 
 

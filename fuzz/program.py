@@ -9,14 +9,11 @@ import numpy as np
 from fuzz.call import FLOATS, HALVES, Call, Draw, Operand
 from fuzz.contexts import CONTEXTS, chained
 from fuzz.families import FAMILIES
+from tenferro_jax.testing import _contexts
 
 SCALE = 1 << 20  # elements; the planner gives operands of this size its specialised kernels
 
-GRAPH_OPTIONS: dict[str, dict[str, Any]] = {
-    "on": {"xla_gpu_graph_min_graph_size": 1},
-    "off": {"xla_gpu_enable_command_buffer": ""},
-    "default": {},
-}
+GRAPH_OPTIONS: dict[str, dict[str, Any]] = {**_contexts.GRAPH_OPTIONS, "default": {}}
 _MOST_SCALES = 48  # in all the operands together
 
 

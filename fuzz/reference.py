@@ -101,7 +101,3 @@ def add_at(x: np.ndarray, where: Any, updates: np.ndarray) -> np.ndarray:
 
 
 defvjp(add_at, lambda *_: lambda g: g, None, lambda _, x, where, updates: lambda g: g[where])
-
-
-def overwritten(flat: Any, start: int, values: Any) -> Any:
-    return anp.concatenate([flat[:start], anp.ravel(values), flat[start + anp.size(values) :]])

@@ -15,6 +15,8 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 from tests.support import backends  # noqa: E402
 from tests.support.routes import sides  # noqa: E402, F401
 
+pytest_plugins = ["tenferro_jax.testing.plugin"]
+
 jax.config.update("jax_enable_x64", True)
 
 settings.register_profile(
@@ -42,11 +44,6 @@ def pytest_configure():
         pytest.exit("TENFERRO_REQUIRE_GPU=1, but JAX finds no CUDA device", returncode=1)
     # Compiling takes most of the time on a CPU. A GPU's programs are tested as users get them.
     jax.config.update("jax_disable_most_optimizations", not backends.has_gpu())
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not backends.has_gpu():
-        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(params=[backends.on_kernels, backends.portably], ids=["kernels", "portable"])

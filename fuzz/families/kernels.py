@@ -34,4 +34,4 @@ def users_kernel(draw: Draw, dtype: str) -> Call:
 
     operands = (Operand(shape, dtype),) * (1 + updates)
     text = f"cuda.Kernel {updates=} {creates=} {method}"
-    return Call(text, operands, run, expected, differentiable=False, needs_gpu=True)
+    return Call(text, operands, run, expected, differentiable=False)

@@ -23,7 +23,8 @@ _XLAS_OWN = (primitives.dot_general_p, primitives.transpose_p, *DECOMPOSITIONS)
 # For counting XLA's bytes, by the start of a primitive's name.
 _SLICING = ("slice", "dynamic_slice", "gather", "get")
 _COMBINING = ("scatter", "reduce", "select_and_scatter")  # their bodies take scalars
-_NOT_XLAS = ("tenferro_", "ffi_call", "pallas_call")
+_NOT_XLAS = ("tenferro_", "ffi_call", "pallas_call", "platform_index")
+_USERS = ("tenferro_kernel", "ffi_call")
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,10 @@ def _table(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Lists the kernels of `fn(*args, **kwargs)` with their strategy, bytes, flops and workspace.
 
-    It compiles nothing and needs no GPU; arrays may be `jax.ShapeDtypeStruct`s, and strings,
-    integers and the like reach `fn` as they are. It also counts the bytes that stay in XLA's ops,
-    and estimates the peak memory. What is in a loop or a branch counts once. If `fn` uses
-    `accelerate`, it also lists what was rewritten, and what was left to XLA and why.
+    It needs no GPU, and compiles only users' kernels. Arrays may be `jax.ShapeDtypeStruct`s, and
+    strings, integers and the like reach `fn` as they are. It also counts the bytes that stay in
+    XLA's ops, and estimates the peak memory. What is in a loop or a branch counts once. If `fn`
+    uses `accelerate`, it also lists what was rewritten, and what was left to XLA and why.
     """
     if not callable(fn):
         raise TypeError(
@@ -141,16 +142,31 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
                 )
                 for s in plan.steps
             ]
+        elif equation.primitive.name in _USERS:
+            kernels.append(_users_kernel(equation))
     decisions = (Decision(*alike, count) for alike, count in Counter(_decisions(jaxpr)).items())
     xla_ops = tuple(_xla_bytes(jaxpr).most_common())
     has_loops, peak = _has_looped_kernels(jaxpr), peak_bytes(jaxpr, target)
     return Explanation(target.arch, tuple(kernels), tuple(decisions), has_loops, xla_ops, peak)
 
 
+def _users_kernel(equation: JaxprEqn) -> KernelReport:
+    """Its flops are unknown."""
+    result, traffic = _result_types(equation), jaxprs.traffic(equation)
+    if (launch := equation.params.get("launch")) is None:
+        return KernelReport(equation.params["target_name"], result, "FFI call", traffic, 0, 0)
+    strategy = f"user's kernel (grid {_extents(launch.blocks)}, block {_extents(launch.block)})"
+    return KernelReport(launch.program.name, result, strategy, traffic, 0, sum(launch.scratch))
+
+
+def _extents(extents: Sequence[int]) -> str:
+    return "x".join(map(str, extents)).removesuffix("x1").removesuffix("x1")
+
+
 def _xla_bytes(jaxpr: Jaxpr) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for equation in jaxpr.eqns:
-        name, inner = equation.primitive.name, list(jaxprs.bodies(equation))
+        name, inner = equation.primitive.name, list(jaxprs.bodies_on_cuda(equation))
         if name.startswith((*VIEWS, *_NOT_XLAS)):
             continue
         if name.startswith(_SLICING):
@@ -165,7 +181,7 @@ def _xla_bytes(jaxpr: Jaxpr) -> Counter[str]:
 
 def _has_looped_kernels(jaxpr: Jaxpr) -> bool:
     return any(
-        inner.primitive in OPS
+        inner.primitive in OPS or inner.primitive.name in _USERS
         for loop in jaxprs.equations(jaxpr)
         if jaxprs.name_of(loop) in LOOPS
         for body in jaxprs.bodies(loop)
@@ -183,7 +199,7 @@ def _decisions(jaxpr: Jaxpr, outer: Verdict | None = None) -> Iterator[tuple[str
                 verdict.rewritten,
                 verdict.reason,
             )
-        for inner in jaxprs.bodies(equation):
+        for inner in jaxprs.bodies_on_cuda(equation):
             yield from _decisions(inner, verdict)
 
 

@@ -82,7 +82,9 @@ def cuda_header_folders() -> tuple[str, ...]:
     """Where CUB, cooperative groups and the like are, if they are installed."""
     from cuda.pathfinder import find_nvidia_header_directory
 
-    return tuple(filter(None, map(find_nvidia_header_directory, ("cccl", "cudart"))))
+    # <mma.h> needs crt/, which a toolkit keeps with its compiler.
+    found = map(find_nvidia_header_directory, ("cccl", "cudart", "nvcc"))
+    return tuple(dict.fromkeys(filter(None, found)))
 
 
 @cache

@@ -12,6 +12,7 @@ from tenferro_jax.cuda._device.pinned import Pinned
 from tenferro_jax.cuda._device.session import Pending, Publication, Session, session
 from tenferro_jax.cuda._kernel.api import Kernel
 from tenferro_jax.cuda._kernel.arguments import InOut, Out, PerBatch, Scratch
+from tenferro_jax.cuda._kernel.autotune import autotune
 from tenferro_jax.cuda._kernel.interpreter.mode import interpret
 from tenferro_jax.cuda._kernel.interpreter.run import KernelError
 
@@ -28,6 +29,7 @@ __all__ = [
     "Publication",
     "Scratch",
     "Session",
+    "autotune",
     "cache_info",
     "clear_cache",
     "devices",

@@ -24,7 +24,7 @@ from fuzz.program import draw_program
 from fuzz.trial import check_matrices, eager_trial, matrix_trial, methods_of, trial
 from tenferro_jax._runtime.device import current_target
 from tests.support import slow
-from tests.support.backends import eagerly_on_kernels, on_kernels, portably
+from tests.support.backends import eagerly_on_kernels, has_gpu, on_kernels, portably
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some donated buffers|Output seems independent")
 
@@ -36,10 +36,10 @@ def test_a_drawn_program_is_fenced_and_right(number):
     program = draw_program(number, SHIM_SCALE)
     lowered = program.traced().lower(lowering_platforms=("cuda",))
     assert missing_fences(lowered) == [], program
-    if not program.call.needs_gpu:
-        inputs = program.inputs()
+    inputs = program.inputs()
+    with tj.cuda.interpret(not has_gpu()):
         results = on_kernels(program.call.run, *inputs)
-        assert fault_in(program.call, inputs, results) is None, program
+    assert fault_in(program.call, inputs, results) is None, program
 
 
 @pytest.mark.gpu

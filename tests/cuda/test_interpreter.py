@@ -138,7 +138,7 @@ BUGS = {
     "(&tile[0])[t + 1] = 0;": "element 64 of the shared variable `tile`|indexes an array out of",
     "dynamic[t] = 0;": r"writes out of bounds: byte 16 of dynamic shared memory \(shared_bytes\)",
     "int few[4] = {}; few[t] = 1, y[t] = few[x[1]];": r"indexes an array out of .* of kernel\.cu",
-    "if (t < 40) __syncthreads();": r"barrier on line \d+, which 24 of the block's 64 threads never",
+    "if (t < 40) __syncthreads();": r"barrier on line \d+, which 24 of the block's 64 threads",
     "if (t % 2) __syncthreads();\nelse __syncthreads();": "while others of its block wait at that",
     "if (t < 8) __syncwarp();\n__syncthreads();": "mask 0xffffffff, which some of those lanes miss",
     "y[t] = __shfl_sync(0xffff, t, 0);": "mask 0x0000ffff, which lacks its lane, 16",
@@ -154,7 +154,9 @@ ENDLESS = "while (*(volatile int*)x == 0) {}"
 CASES = [*BUGS, "y[t] = x[t];", ENDLESS]
 buggy = Kernel(
     """
-    __device__ int deep(const int* x, int n) { return n ? deep(x, n - 1) ^ deep(x, n - 1) + *x : 0; }
+    __device__ int deep(const int* x, int n) {
+      return n ? deep(x, n - 1) ^ deep(x + 1, n - 2) : *x;
+    }
     __global__ void buggy(int bug, const int* x, int* y, int* spare, int* nothing) {
       __shared__ int tile[64];
       extern __shared__ int dynamic[];

@@ -17,7 +17,7 @@ from tenferro_jax.cuda import CompileError, InOut, Kernel, Out, Scratch
 from tenferro_jax.cuda._kernel.scalars import Mismatch, Scalar, pack
 from tenferro_jax.cuda._kernel.signature import Parameter
 from tests.support.backends import has_gpu, lowered_for_cuda
-from tests.support.raw_kernels import AXPY, PTX, axpy, axpy_kernel, image_of
+from tests.support.raw_kernels import AXPY, PTX, THRUST, WMMA, axpy, axpy_kernel, image_of
 
 X = np.arange(4.0)
 X32 = X.astype("float32")
@@ -113,11 +113,48 @@ def test_another_platform_is_an_error_unless_there_is_a_fallback():
     with pytest.raises(RuntimeError, match=r"axpy<double> is a CUDA kernel.*platform cpu"):
         axpy(2, x, x)
 
-    def triple(x):
-        return jax.lax.platform_dependent(x, cuda=lambda x: axpy(2, x, x), default=lambda x: 3 * x)
-
     np.testing.assert_array_equal(jax.jit(triple)(x), 3 * X)
     assert "tenferro_launch" in lowered_for_cuda(triple, X)
+
+
+def triple(x):
+    return jax.lax.platform_dependent(x, cuda=lambda x: axpy(2, x, x), default=lambda x: 3 * x)
+
+
+def test_a_kernel_exports_for_two_platforms_and_the_cpu_needs_its_fallback():
+    def exported(fn):
+        checks = [jax.export.DisabledSafetyCheck.custom_call("tenferro_launch")]
+        export = jax.export.export(jax.jit(fn), platforms=("cpu", "cuda"), disabled_checks=checks)
+        return jax.export.deserialize(export(X).serialize())
+
+    on_cpu = jax.device_put(X, jax.devices("cpu")[0])
+    program = exported(triple)
+    assert "alignments" in program.mlir_module()
+    np.testing.assert_array_equal([program.call(on_cpu), program.call(jnp.array(X))], [3 * X] * 2)
+    with pytest.raises(Exception, match="tenferro_launch"):
+        exported(lambda x: axpy(2, x, x)).call(on_cpu)
+
+
+def test_explain_lists_kernels_and_extensions_and_not_their_fallbacks():
+    def program(x):
+        call = tj.cuda.ffi_call("an_extension", jax.ShapeDtypeStruct((2,), "float32"))
+        return call(jax.lax.scan(lambda x, _: (triple(x), None), x, length=3)[0])
+
+    explained = tj.explain(program, X)
+    assert [(k.op, k.strategy, k.bytes) for k in explained.kernels] == [
+        ("axpy<double>", "user's kernel (grid 1, block 32)", 3 * X.nbytes),
+        ("an_extension", "FFI call", X.nbytes + 8),
+    ]
+    assert explained.has_loops and explained.xla_ops == ()
+    fallback = partial(jax.lax.platform_dependent, cpu=partial(tj.vdot, X), default=jnp.sum)
+    assert tj.explain(fallback, X).kernels == ()
+
+
+@pytest.mark.slow
+@pytest.mark.jax_free
+def test_the_headers_of_tensor_cores_and_of_thrusts_complex_numbers_compile():
+    assert [p.dtype for p in image_of(WMMA, "product").parameters] == ["float16"] * 2 + ["float32"]
+    assert [p.dtype for p in image_of(THRUST, "mix").parameters] == ["complex64"] * 2
 
 
 @pytest.mark.jax_free

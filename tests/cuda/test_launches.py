@@ -20,6 +20,8 @@ from tests.support.raw_kernels import (
     AXPY,
     GRAPHS_ON,
     PTX,
+    THRUST,
+    WMMA,
     axpy,
     axpy_kernel,
     graphs_on_and_off,
@@ -114,6 +116,26 @@ def test_results_come_in_order_and_scratch_is_zeroed_for_each_launch(options):
         equal(out, 2 * RAMP + 1.5)
         equal(y, RAMP[::-1] + 0.5)
         assert total == 100
+
+
+@graphs_on_and_off
+def test_an_out_may_start_as_zeros(options):
+    kernel = Kernel("__global__ void count(int* out) { out[3 * blockIdx.x] += 1; }", "count")
+
+    def count():
+        return kernel(Out(6, "int32", zero=True), grid=2, block=1)
+
+    for call in [count, jax.jit(count, compiler_options=options)] * 3:
+        equal(call(), [1, 0, 0] * 2)
+
+
+@real_gpu
+def test_kernels_on_tensor_cores_and_on_thrusts_complex_numbers():
+    a, b = np.random.default_rng(0).integers(-4, 5, (2, 16, 16)).astype("float16")
+    equal(Kernel(WMMA, "product")(a, b, Out((16, 16), "float32"), grid=1, block=32), a @ b)
+    z = (RAMP / 100).astype("float32").view("complex64")
+    mixed = Kernel(THRUST, "mix")(2j, InOut(z), grid=1, block=z.size)
+    np.testing.assert_allclose(mixed, 1j * np.exp(z) + z.conj() / 2 - (1 + 4j), rtol=1e-5)
 
 
 def test_empty_arrays_and_grids():

@@ -30,6 +30,8 @@ def test_the_gpu_tests_of_handlers_and_transfers_pass(tmp_path):
     names += (
         "runtime/test_launch_handler.py",
         "grouped/test_stream.py",
+        "cuda/test_eager.py",
+        "cuda/test_autotune.py::test_the_fastest_config_that_works_wins_and_is_remembered",
         "cuda/test_extension.py::test_the_guides_snippets_run",
     )
     files = [f"tests/{name}" for name in names]

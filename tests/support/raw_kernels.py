@@ -7,6 +7,7 @@ import pytest
 
 from tenferro_jax._runtime.device import current_target
 from tenferro_jax.cuda import InOut, Kernel, Out, session
+from tenferro_jax.testing._contexts import GRAPH_OPTIONS
 from tests.support import mock_cuda
 
 AXPY = """
@@ -38,12 +39,32 @@ PTX = """
 """
 
 
+WMMA = """
+#include <mma.h>
+using namespace nvcuda::wmma;
+__global__ void product(const half* a, const half* b, float* c) {
+  fragment<matrix_a, 16, 16, 16, half, row_major> left;
+  fragment<matrix_b, 16, 16, 16, half, row_major> right;
+  fragment<accumulator, 16, 16, 16, float> sum;
+  fill_fragment(sum, 0);
+  load_matrix_sync(left, a, 16), load_matrix_sync(right, b, 16);
+  mma_sync(sum, left, right, sum);
+  store_matrix_sync(c, sum, 16, mem_row_major);
+}"""
+
+THRUST = """
+#include <thrust/complex.h>
+__global__ void mix(thrust::complex<float> a, thrust::complex<float>* z) {
+  z += threadIdx.x;
+  *z = 0.5 * thrust::exp(*z) * a + thrust::conj(*z) / 2 - thrust::complex<double>(1, norm(a));
+}"""
+
+
 def image_of(source, name, **options):
     return Kernel(source, name, **options)._program.for_arch(current_target().arch)
 
 
-GRAPHS_ON = {"xla_gpu_graph_min_graph_size": 1}
-GRAPHS_OFF = {"xla_gpu_enable_command_buffer": ""}
+GRAPHS_ON, GRAPHS_OFF = GRAPH_OPTIONS["on"], GRAPH_OPTIONS["off"]
 graphs_on_and_off = pytest.mark.parametrize(
     "options",
     [{}] if mock_cuda.ACTIVE else [GRAPHS_ON, GRAPHS_OFF],

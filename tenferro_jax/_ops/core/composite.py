@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir
 
-from tenferro_jax._ops.core.jaxprs import bodies
+from tenferro_jax._ops.core.jaxprs import bodies_on_cuda
 from tenferro_jax._ops.core.primitive import is_zero
 
 _EXPANSIONS: dict[Primitive, Callable[..., Any]] = {}
@@ -41,13 +41,13 @@ def define_composite(
 
 
 def expanded_bodies(equation: JaxprEqn) -> Iterator[Jaxpr]:
-    """What a composite stands for, or any other equation's bodies."""
+    """What a composite stands for, or any other equation's bodies on CUDA."""
     if expansion := _EXPANSIONS.get(equation.primitive):
         avals: list[Any] = [x.aval for x in equation.invars]
         types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         yield jax.make_jaxpr(partial(expansion, **equation.params))(*types).jaxpr
     else:
-        yield from bodies(equation)
+        yield from bodies_on_cuda(equation)
 
 
 def expanded_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

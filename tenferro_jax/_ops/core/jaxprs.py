@@ -30,6 +30,14 @@ def bodies(equation: JaxprEqn) -> Iterator[Jaxpr]:
     return _jaxprs_in((hijax_call(equation) or equation).params)
 
 
+def bodies_on_cuda(equation: JaxprEqn) -> Iterator[Jaxpr]:
+    """Of the branches of `platform_dependent`, only CUDA's."""
+    if not (platforms := equation.params.get("branches_platforms")):
+        return bodies(equation)
+    branches = zip(equation.params["branches"], platforms, strict=True)
+    return _jaxprs_in([body for body, own in branches if own is None or "cuda" in own][:1])
+
+
 def _jaxprs_in(param: Any) -> Iterator[Jaxpr]:
     if isinstance(param, Jaxpr):
         yield param

@@ -12,27 +12,26 @@ from tenferro_jax._runtime.device import current_target
 from tenferro_jax.cuda._device.devices import devices
 from tenferro_jax.cuda._device.xla_stream import row_by_row
 from tenferro_jax.cuda._direct.stream import direct_stream
-from tenferro_jax.cuda._kernel.arguments import Out, Scratch
+from tenferro_jax.cuda._kernel.arguments import Out
 from tenferro_jax.cuda._kernel.interpreter.run import run_on_host
 from tenferro_jax.cuda._kernel.launch import UserLaunch
 from tenferro_jax.cuda._kernel.programs import Image
 
 
 def only_device(operands: Sequence[Any]) -> Any:
-    """Where JAX would run a program on them; None if that is not one device's own memory."""
-    if not jax.sharding.get_abstract_mesh().empty:
+    """The device that would run a program on them, if all lie in its memory already; else None."""
+    is_plain = jax.sharding.get_abstract_mesh().empty and all(
+        isinstance(x, jax.Array)
+        and isinstance(x.sharding, jax.sharding.SingleDeviceSharding)
+        and x.sharding.memory_kind == "device"
+        for x in operands
+    )
+    if not is_plain:
         return None
-    if not all(isinstance(x, jax.Array) for x in operands):
-        return None
-    if any(x.sharding.memory_kind not in (None, "device") for x in operands):
-        return None
-    found = {device for x in operands if x.committed for device in x.sharding.device_set}
-    if not found:
-        default = jax.default_device.value
-        is_platform = default is None or isinstance(default, str)
-        return jax.local_devices(backend=default)[0] if is_platform else default
-    is_plain = all(isinstance(x.sharding, jax.sharding.SingleDeviceSharding) for x in operands)
-    return found.pop() if len(found) == 1 and is_plain else None
+    device = next((x.device for x in operands if x.committed), jax.default_device.value)
+    if device is None or isinstance(device, str):  # a platform
+        device = jax.local_devices(backend=device)[0]
+    return device if all(x.device == device for x in operands) else None
 
 
 def interpret_now(launch: UserLaunch, operands: Sequence[jax.Array], device: Any) -> Any:
@@ -52,8 +51,7 @@ def launch_now(launch: UserLaunch, operands: Sequence[jax.Array]) -> list[jax.Ar
     likes = tuple((x.shape, x.dtype) if isinstance(x, Out) else x for x in launch.results)
 
     def enqueue(results: Sequence[jax.Array]) -> None:
-        sizes = (x.nbytes for x in launch.arguments if isinstance(x, Scratch))
-        scratch = [stream.empty(size, np.dtype("uint8")) for size in sizes]
+        scratch = [stream.empty(size, np.dtype("uint8")) for size in launch.scratch]
         written = [(_address(x), x.nbytes) for x in results]
         written += [(x.address, x.size) for x in scratch]
         values = []

@@ -25,6 +25,7 @@ def bundled_headers() -> dict[str, str]:
         "tenferro_signature.cuh": (folder / "signature.cuh").read_text("utf-8"),
         "stdint.h": integers,
         "cstdint": integers,
+        "thrust/complex.h": (folder / "thrust_complex.h").read_text("utf-8"),
     }
 
 

@@ -67,6 +67,11 @@ class UserLaunch:
         return tuple(x.count if isinstance(x, PerBatch) else x for x in self.grid)
 
     @property
+    def scratch(self) -> list[int]:
+        """The bytes of each."""
+        return [argument.nbytes for argument in self.arguments if isinstance(argument, Scratch)]
+
+    @property
     def operands(self) -> list[Operand]:
         return [argument for argument in self.arguments if isinstance(argument, Operand)]
 
@@ -106,9 +111,12 @@ class UserLaunch:
         sources, positions, constants = [], [], b""
         for bound in self.bound(image.parameters):
             if isinstance(bound, bytes):
-                bound, constants = (ParameterSource.CONSTANT, len(constants)), constants + bound
-            sources.append(bound[0])
-            positions.append(bound[1])
+                source, position = ParameterSource.CONSTANT, len(constants)
+                constants += bound
+            else:
+                source, position = bound
+            sources.append(source)
+            positions.append(position)
         return {
             "version": np.int64(PAYLOAD_VERSION),
             "op": image.name,

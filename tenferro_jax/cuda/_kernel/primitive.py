@@ -14,7 +14,7 @@ from tenferro_jax._ops.core.primitive import bind, define_batching, result_like
 from tenferro_jax._runtime.device import current_target
 from tenferro_jax._runtime.fences import ffi_call, map_rows
 from tenferro_jax._runtime.nested_slices import register_lowerings
-from tenferro_jax.cuda._kernel.arguments import PerBatch, Scratch
+from tenferro_jax.cuda._kernel.arguments import PerBatch
 from tenferro_jax.cuda._kernel.eager import (
     has_direct_stream,
     interpret_now,
@@ -57,11 +57,7 @@ def _result_types(*operands: Any, launch: UserLaunch, vmap_method: str | None) -
 
 def _custom_call(launch: UserLaunch, results: list[Any], *operands: jax.Array) -> Any:
     aliases = {r: position for position, r in enumerate(launch.results) if isinstance(r, int)}
-    scratch = [
-        jax.ShapeDtypeStruct((argument.nbytes,), np.uint8)
-        for argument in launch.arguments
-        if isinstance(argument, Scratch)
-    ]
+    scratch = [jax.ShapeDtypeStruct((nbytes,), np.uint8) for nbytes in launch.scratch]
     fenced = ffi_call("tenferro_launch", results + scratch, input_output_aliases=aliases)
     return fenced(*operands, **launch.payload(current_target()))[: len(results)]
 

@@ -18,8 +18,9 @@ def compile_cxx(*arguments):
 
     import tenferro_jax as tj
     from tenferro_jax._runtime.libraries import cuda_header_folders
+    from tenferro_jax.cuda._kernel.interpreter.toolchain import RUNTIME
 
-    folders = tj.cuda.include_dir(), jax.ffi.include_dir(), *cuda_header_folders()
+    folders = tj.cuda.include_dir(), jax.ffi.include_dir(), *cuda_header_folders(), RUNTIME
     includes = [f"-isystem{folder}" for folder in folders]
     command = [os.environ.get("CXX", "c++"), "-std=c++17", *includes, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "../shim/hardware.cuh"
+#include "runtime.h"
 
 namespace {
 
@@ -52,7 +52,7 @@ T Element(const Matrix& matrix, int64_t batch, int64_t row, int64_t column) {
     const uint32_t bits = uint32_t{half} << 16;
     float value;
     std::memcpy(&value, &bits, sizeof value);
-    return matrix.type == kF16 ? tenferro::from_float16(half) : value;
+    return matrix.type == kF16 ? shim_widen(half, 10) : value;
   }
   const T value = matrix.at<T>(batch, row, column);
   if constexpr (std::is_floating_point_v<T>) {
@@ -65,7 +65,7 @@ T Element(const Matrix& matrix, int64_t batch, int64_t row, int64_t column) {
 uint16_t Rounded(float value, int type) {
   uint32_t bits;
   std::memcpy(&bits, &value, sizeof bits);
-  return type == kF16 ? tenferro::to_float16(value) : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return type == kF16 ? shim_narrow(value, 10) : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 template <class T>

@@ -22,6 +22,7 @@ from tests.support import shim
 from tests.support.mock_cuda import build_library
 
 LIBRARY = Path(os.environ["TENFERRO_MOCK_CUDA"])
+shim.launcher()  # cublas.cc and the kernels need the runtime
 driver = ctypes.CDLL(str(LIBRARY))
 cublas_lt = ctypes.CDLL(build_library("cublas.cc", LIBRARY.with_name("libcublasLt.so.13")))
 cublas = ctypes.CDLL(build_library("cublas.cc", LIBRARY.with_name("libcublas.so.13")))
@@ -42,7 +43,6 @@ def _identify(image):
 def _built_for_host(number):
     """The driver is not told where buffers end, so the interpreter's checks cannot be used."""
     _, source, name = _kernels[number]
-    shim.launcher()
     text = f'#include "builtins.h"\n{source}\n{entry_source(name)}'
     return toolchain.load_library(toolchain.build_library(text, *toolchain.BARE))
 
@@ -71,7 +71,9 @@ def _remember_sources(programs):
 
     def remembering(source, arch):
         image = for_arch(source, arch)
-        _kernels.append((image.content, source.text, source.name))
+        macros = [x[2:].replace("=", " ", 1) for x in source.options if x.startswith("-D")]
+        text = "".join(f"#define {macro}\n" for macro in macros) + source.text
+        _kernels.append((image.content, text, source.name))
         return image
 
     programs.Source.for_arch = remembering

@@ -30,6 +30,11 @@ class KernelError(RuntimeError):
     """A fault that the interpreter has found in a kernel."""
 
 
+def is_kernel_error(error: Exception) -> bool:
+    """Under `jit`, JAX raises an error of its own, which quotes ours."""
+    return isinstance(error, KernelError) or f"{KernelError.__name__}: " in str(error)
+
+
 class _Memory:
     """An argument's buffer, far enough from the others that an overrun hits none."""
 

@@ -55,7 +55,7 @@ struct Block {
 };
 
 Block *blocks[kMostBlocks], *block;
-unsigned rank, block_size, resident, at_grid_barrier, progress;
+unsigned rank, turns_left, block_size, resident, at_grid_barrier, progress;
 bool was_preempted;
 jmp_buf scheduler, ending;
 const Launch* launch;
@@ -63,8 +63,21 @@ char failure[1024];
 
 Thread& self() { return block->threads[rank]; }
 
+// Goes on with the block's next thread that can run, and after the last with the scheduler.
+// Every other block takes its threads backwards.
+[[noreturn]] void pass_turn() {
+  const bool backwards = (blockIdx.x + blockIdx.y) % 2;
+  while (turns_left) {
+    rank = backwards ? --turns_left : block_size - turns_left--;
+    if (self().state != kRunning) continue;
+    threadIdx = self().index, shim_stack = block->stack(rank);
+    _longjmp(self().resume, 1);
+  }
+  _longjmp(scheduler, 1);
+}
+
 void yield() {
-  if (_setjmp(self().resume) == 0) _longjmp(scheduler, 1);
+  if (_setjmp(self().resume) == 0) pass_turn();
 }
 
 void wait(State state) {
@@ -157,20 +170,16 @@ void reset(Block& each, size_t number) {
   release_all(each);
 }
 
-__attribute__((noinline)) void resume() {
-  threadIdx = self().index, shim_stack = block->stack(rank);
-  if (_setjmp(scheduler) == 0) _longjmp(self().resume, 1);
+void give_each_a_turn() {
+  turns_left = block_size;
+  if (_setjmp(scheduler) == 0) pass_turn();
 }
 
-// It runs until it waits for another block. Every other block takes its threads backwards.
+// It runs until it waits for another block, and so gets as far ahead as it can.
 void run_block() {
-  const bool backwards = (blockIdx.x + blockIdx.y) % 2;
   for (unsigned seen = progress - 1; block->unfinished && seen != progress;) {
     seen = progress;
-    for (unsigned i = 0; i < block_size; ++i) {
-      rank = backwards ? block_size - 1 - i : i;
-      if (self().state == kRunning) resume();
-    }
+    give_each_a_turn();
     if (was_preempted) return;
   }
 }
@@ -253,7 +262,7 @@ extern "C" {
 
 const char* shim_launch(const Launch& given, EnterBlock enter_block) {
   launch = &given, gridDim = given.grid, blockDim = given.block, threadIdx = blockIdx = {};
-  block_size = blockDim.x * blockDim.y * blockDim.z, at_grid_barrier = 0, *failure = 0;
+  block_size = blockDim.x * blockDim.y * blockDim.z, at_grid_barrier = turns_left = 0, *failure = 0;
   static fenv_t callers;
   fegetenv(&callers);
   fesetenv(FE_DFL_ENV);  // XLA's threads flush subnormal numbers to zero.

@@ -1,0 +1,1 @@
+pytest_plugins = ["tenferro_jax.testing.plugin"]
