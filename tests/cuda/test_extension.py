@@ -4,12 +4,15 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 from types import ModuleType
 
 import jax
+import numpy as np
 import pytest
 
 import tenferro_jax as tj
+from tenferro_jax.testing import SkippedContext
 from tests.support import ROOT
 from tests.support.backends import has_gpu
 
@@ -53,10 +56,20 @@ def test_the_guides_extension_snippets_are_the_examples_own_lines():
         assert line.strip() in text or line.strip().startswith("// ...")
 
 
+def test_the_guides_snippets_run_and_it_quotes_a_real_fault():
+    left_out, names = re.compile(r"covariance|session\(\)"), {}
+    with jax.enable_x64(False), warnings.catch_warnings(action="error", category=SkippedContext):
+        exec("".join(code for code in snippets("python") if not left_out.search(code)), names)
+        x, y = names["x"], tj.cuda.Out(1001, "float32", zero=True)
+        with tj.cuda.interpret(), pytest.raises(tj.cuda.KernelError) as raised:
+            names["kernel"](2.0, x, y, 1001, grid=4, block=256)
+    assert snippets("text") == [f"{raised.value}\n"]
+
+
 @pytest.mark.gpu
-def test_the_guides_snippets_run():
-    with jax.enable_x64(False):
-        exec("".join(code for code in snippets("python") if "covariance" not in code), {})
+def test_the_guides_transfers_run():
+    (code,) = (code for code in snippets("python") if "session()" in code)
+    exec(code, {"jax": jax, "np": np, "tj": tj})
 
 
 def test_a_module_that_cannot_be_registered_is_refused():

@@ -32,7 +32,7 @@ def test_the_gpu_tests_of_handlers_and_transfers_pass(tmp_path):
         "grouped/test_stream.py",
         "cuda/test_eager.py",
         "cuda/test_autotune.py::test_the_fastest_config_that_works_wins_and_is_remembered",
-        "cuda/test_extension.py::test_the_guides_snippets_run",
+        "cuda/test_extension.py::test_the_guides_transfers_run",
     )
     files = [f"tests/{name}" for name in names]
     done = subprocess.run(

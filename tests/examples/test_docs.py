@@ -12,11 +12,11 @@ import pytest
 from tests.support import ROOT
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-NEEDS_CUDA = "docs/extensions.md"  # tests/cuda/test_extension.py runs it, on a GPU or the mock
+NEEDS_CUDA = "docs/extensions.md"  # in part, so tests/cuda/test_extension.py runs it
 
 CODE_FOLDERS = "tenferro_jax", "ffi", "tests", "benchmarks", "fuzz", "examples"
 PATH = re.compile(r"[\w.-]+(/[\w.-]+)+/?|\w+/|[\w-]+\.(py|cuh|cc|h|md|toml|sh|json|svg)")
-NOT_OUR_FILES = {"cuda.h", "cuda_fp16.h", "examples/..."}
+NOT_OUR_FILES = {"cuda.h", "cuda_fp16.h", "cuda_bf16.h", "cuComplex.h", "examples/..."}
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 every_page = pytest.mark.parametrize("page", PAGES)
