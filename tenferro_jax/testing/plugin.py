@@ -50,10 +50,12 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
+def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
     if not item.get_closest_marker("gpu"):
         return (yield)
-    with cuda.interpret(False):
+    # The context keeps JAX from reusing an interpreted trace, and the variable reaches threads.
+    with cuda.interpret(False), pytest.MonkeyPatch.context() as environment:
+        environment.delenv(VARIABLE, raising=False)
         return (yield)
 
 

@@ -10,7 +10,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import tenferro_jax as tj
+from tenferro_jax._runtime import compiler
 from tenferro_jax.cuda import CompileError, InOut, Kernel, KernelError, Out, PerBatch, Scratch
+from tenferro_jax.cuda._kernel import api
 from tests.support import slow
 from tests.support.mock_cuda import real_gpu
 from tests.support.programs import output_of, python_process
@@ -71,6 +73,11 @@ def test_it_runs_under_every_transform():
     xs = RAMP.reshape(4, 25)
     equal(jax.jit(jax.vmap(jax.grad(lambda x: (triple(x) ** 2).sum())))(xs), 18 * xs)
     equal(jax.vmap(partial(axpy, 2, vmap_method="sequential"))(xs, xs), 3 * xs)
+    launch = {"grid": PerBatch(1), "block": 25, "vmap_method": "expand_dims"}
+    into_zeros = jax.vmap(
+        lambda x: axpy_kernel(2, x, Out.like(x, zero=True), PerBatch(25), **launch)
+    )
+    equal(into_zeros(xs), 2 * xs)
     total, _ = jax.lax.scan(lambda y, x: (axpy(1, x, y), None), np.zeros(25), xs)
     equal(total, xs.sum(0))
     mesh = Mesh(jax.devices("cpu")[:2], ("rows",))
@@ -233,26 +240,41 @@ def test_the_grids_barrier_needs_a_cooperative_launch_and_every_thread():
         call(cooperative=True)
 
 
-def test_what_it_cannot_run_says_so(monkeypatch):
-    def run(kernel):
-        return kernel(Out(1, "int32"), grid=1, block=1)
+PLAIN = "__global__ void k(int* out) { *out = 1; }"
 
-    plain = "__global__ void k(int* out) { *out = 1; }"
-    with pytest.raises(NotImplementedError, match=r"k: .* cannot run <cub/block/block_scan\.cuh>"):
-        run(Kernel(f"#include <cub/block/block_scan.cuh>\n{plain}", "k"))
+
+def run_once(kernel):
+    return kernel(Out(1, "int32"), grid=1, block=1)
+
+
+def test_what_it_cannot_run_says_so(monkeypatch):
+    with pytest.raises(NotImplementedError, match=r"k: .* cannot run <cub/version\.cuh>"):
+        run_once(Kernel(f"#include <cub/version.cuh>\n{PLAIN}", "k"))
     with pytest.raises(NotImplementedError, match="not PTX or a cubin"):
-        run(Kernel.from_ptx(PTX, "store"))
+        Kernel.from_ptx(PTX, "store")(1.0, Out((), "float32"), grid=1, block=1)
     with pytest.raises(CompileError, match=r"(?s)that the interpreter lacks.*kernel\.cu:2.*__dp4a"):
-        run(Kernel("__global__ void k(int* out) {\n *out = __dp4a(1, 2, 3); }", "k"))
-    with pytest.raises(ValueError, match="no kernel named 'absent'; its kernels are: k"):
-        run(Kernel(plain, "absent"))
-    with pytest.raises(CompileError, match="needs its arguments"):
-        run(Kernel(AXPY, "axpy"))
+        run_once(Kernel("__global__ void k(int* out) {\n *out = __dp4a(1, 2, 3); }", "k"))
     with pytest.raises(CompileError, match="NVRTC failed"):  # which the host's compiler would take
-        run(Kernel(f"int on_the_host() {{ return 1; }}\n{plain}", "k"))
+        run_once(Kernel(f"int on_the_host() {{ return 1; }}\n{PLAIN}", "k"))
     monkeypatch.setenv("CXX", "/no/such/compiler")
     with pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler.*/no/such/compiler.*set CXX"):
-        run(Kernel(plain, "k"))
+        run_once(Kernel(PLAIN, "k"))
+
+
+def test_with_no_nvrtc_it_runs_and_tells_a_wrong_name_from_wrong_source(monkeypatch):
+    monkeypatch.setattr(api, "_has_nvrtc", lambda: False)
+    monkeypatch.setattr(api, "local_capability", lambda: None)
+    monkeypatch.setattr(compiler, "nvrtc", None)
+    assert run_once(Kernel(f"// with no NVRTC\n{PLAIN}", "k")) == 1
+    with pytest.raises(ValueError, match="no kernel named 'absent'; its kernels are: k"):
+        run_once(Kernel(PLAIN, "absent"))
+    with pytest.raises(CompileError, match="needs its arguments"):
+        run_once(Kernel(AXPY, "axpy"))
+    for source, name in ((PLAIN[:-1], "k"), (AXPY, "axpy<int*>")):
+        with pytest.raises(CompileError, match=r"(?s)It has a mistake.*kernel\.cu:"):
+            run_once(Kernel(source, name))
+    with pytest.raises(TypeError, match=r"parameter 1 \(`int\* out`\) points to int32"):
+        Kernel(PLAIN, "k")(Out(1, "float32"), grid=1, block=1)
 
 
 def test_a_build_is_cached_and_follows_its_headers_and_options(monkeypatch, tmp_path):

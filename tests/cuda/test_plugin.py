@@ -20,15 +20,16 @@ def test_share():
     assert os.environ.get("XLA_CLIENT_MEM_FRACTION") == os.environ.get("EXPECTED_SHARE")
 
 @pytest.mark.gpu
-def test_marked(): pass
+def test_marked():
+    assert "TENFERRO_INTERPRET" not in os.environ
 
 def test_fixture(cuda_session): pass
 """
 
 
 def run_pytest(folder, *options, **environment):
-    ours = "XLA_PYTHON_CLIENT_PREALLOCATE", "TENFERRO_REQUIRE_GPU"
-    inherited = {name: value for name, value in os.environ.items() if name not in ours}
+    ours = "XLA_PYTHON_CLIENT_", "XLA_CLIENT_", "TENFERRO_REQUIRE_GPU"
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     command = [sys.executable, "-B", "-m", "pytest", "-q", "-pno:cacheprovider", "--strict-markers"]
     done = subprocess.run(
         [*command, *options],
@@ -67,6 +68,7 @@ def test_workers_share_the_cards_memory(project):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow  # it takes three quarters of the card
 def test_on_a_gpu_each_worker_keeps_to_its_share(project):
     (project / "test_limit.py").write_text(
         "def test_limit(cuda_session):\n"

@@ -92,7 +92,7 @@ def histogram(x):
     source = """
     #include <cstdint>
     __global__ void histogram(const std::uint8_t* x, uint32_t* counts, int n) {
-      __shared__ uint32_t local[256];
+      __shared__ alignas(16) uint32_t local[256];
       for (int i = threadIdx.x; i < 256; i += blockDim.x) local[i] = 0;
       __syncthreads();
       for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x) {

@@ -58,8 +58,7 @@ def test_programs_share_their_ones_and_outlive_the_cache(cuda_session):
     assert (after.misses - before.misses, after.hits - before.hits, after.bytes) == (1, 5, 2000)
 
     for rows in range(10, 19):
-        covariance(normal(rows, 2))
-    cuda_session.synchronize()
+        assert cuda_session.download(covariance(normal(rows, 2))).shape == (2, 2)
     full = cache_of_ones()
     assert (full.entries, full.evictions - after.evictions) == (8, 2) and full.retained >= 1
     tj.cuda.clear_cache()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
 import jax
@@ -148,17 +148,23 @@ def _classify(operands: list[jax.Array], has_types: bool, number: int, argument:
 @lru_cache(maxsize=256)
 def _check(launch: UserLaunch, target: Target) -> None:
     """Raises at trace time what lowering would raise later."""
+    # A machine without CUDA may still trace the call, to interpret it or to take a fallback.
+    if local_capability() is not None or isinstance(launch.program, Image) or _has_nvrtc():
+        launch.payload(target)
     if launch.interpreted:
-        checked_for_host(launch)  # NVRTC has its say too, since the host's compiler takes more
-    if local_capability() is None and isinstance(launch.program, Source):
-        try:
-            nvrtc()
-        except RuntimeError:
-            return  # a machine without CUDA may still trace the call, to take a fallback
-    launch.payload(target)
+        checked_for_host(launch)
+
+
+@cache
+def _has_nvrtc() -> bool:
+    try:
+        nvrtc()
+    except RuntimeError:
+        return False
+    return True
 
 
 def forget_launches() -> None:
     _check.cache_clear()
-    for cache in (eager_program, host_kernel, image_for, loaded_kernel):
-        cache.cache_clear()
+    for cached in (eager_program, host_kernel, image_for, loaded_kernel):
+        cached.cache_clear()

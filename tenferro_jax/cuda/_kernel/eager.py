@@ -22,7 +22,8 @@ def only_device(operands: Sequence[Any]) -> Any:
     """The device that would run a program on them, if all lie in its memory already; else None."""
     is_plain = jax.sharding.get_abstract_mesh().empty and all(
         isinstance(x, jax.Array)
-        and isinstance(x.sharding, jax.sharding.SingleDeviceSharding)
+        and isinstance(x.device, jax.Device)  # and not a sharding
+        and jax.typeof(x).sharding.mesh.empty
         and x.sharding.memory_kind == "device"
         for x in operands
     )

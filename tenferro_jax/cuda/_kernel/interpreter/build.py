@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -31,6 +32,7 @@ _HEADERS = Path(__file__).parent / "include"  # stand-ins for CUDA's
 _MACRO = re.compile(r"(?:-([DU])|--(un)?define-macro=)(.*)")
 _STANDARD = re.compile(r"--?(std=.*)")
 _MISSING_HEADER = re.compile(r"fatal error: '?([^\s:']+)(?:: No such file|' file not found)")
+_IN_THE_LAUNCH = re.compile(r"(?:(?!error:).)*?^the launch:[\d:]+ error", re.DOTALL | re.MULTILINE)
 _CUDAS_OWN = re.compile(r"cub/|thrust/|cuda[/_.]|cooperative_groups|mma\.h|nv/|curand")
 
 _FLAGS = (
@@ -58,15 +60,18 @@ def host_kernel(program: Source | Image, capability: int) -> HostKernel:
             "Kernel(source, name), or run it on a GPU."
         )
     standard = [f"-{x[1]}" for x in map(_STANDARD.fullmatch, program.options) if x]
-    hooks = [
-        x for hook in _HOOKS for x in (("-mllvm", f"-{hook}") if is_clang() else ("--param", hook))
-    ]
-    flags = *_FLAGS, *hooks, *standard
+    options = *_FLAGS, *_hook_options(), *standard
+    kernel = ""
     try:
-        source = _translation_unit(program, _preprocessed(program, capability, standard))
-        library = _loaded(cached(host_key(source, flags), lambda: build_library(source, *flags)))
-    except (CompileError, OSError) as error:
-        raise _diagnosis(program, str(error)) from None
+        kernel = _prelude() + for_the_host(_preprocessed(program, capability, standard))
+        source = kernel + _exports(program)
+        content = cached(host_key(source, options), lambda: build_library(source, *options))
+    except CompileError as error:
+        raise _diagnosis(program, kernel, options, error) from None
+    try:
+        library = _loaded(content)
+    except OSError as error:  # such as for a function that is only declared
+        raise CompileError(f"{program.name}: the interpreter cannot load it: {error}") from None
     size = ctypes.c_size_t.in_dll(library, "shim_table_bytes").value
     table = bytes((ctypes.c_char * size).in_dll(library, TABLE))
     return HostKernel(library, program.parameters_from(table))
@@ -83,16 +88,20 @@ def _preprocessed(program: Source, capability: int, standard: list[str]) -> str:
     return run_compiler("-E", "-w", "-nostdinc", *standard, *options, source=source)
 
 
-def _translation_unit(program: Source, preprocessed: str) -> str:
-    lines = [
-        '#include "checked.h"',
-        bundled_headers()["tenferro_signature.cuh"],
-        for_the_host(preprocessed),
-        '#line 1 "the launch"',
-        entry_source(program.name),
-        f'extern "C" {{ {program.table_source} size_t shim_table_bytes = sizeof {TABLE}; }}\n',
-    ]
-    return "\n".join(lines)
+def _prelude() -> str:
+    return f'#include "checked.h"\n{bundled_headers()["tenferro_signature.cuh"]}\n'
+
+
+def _hook_options() -> list[str]:
+    if is_clang():
+        return [word for hook in _HOOKS for word in ("-mllvm", f"-{hook}")]
+    return [f"--param={hook}" for hook in _HOOKS]
+
+
+def _exports(program: Source) -> str:
+    """The entry point, and the table of the kernel's parameters."""
+    table = f"{program.table_source} size_t shim_table_bytes = sizeof {TABLE};"
+    return f'\n#line 1 "the launch"\n{entry_source(program.name)}\nextern "C" {{ {table} }}\n'
 
 
 @cache
@@ -109,17 +118,24 @@ def _loaded(content: bytes) -> ctypes.CDLL:
         return load_library(content)
 
 
-def _diagnosis(program: Source, log: str) -> Exception:
-    if (header := _MISSING_HEADER.search(log)) and _CUDAS_OWN.match(header[1]):
+def _diagnosis(
+    program: Source, kernel: str, options: Sequence[str], failure: CompileError
+) -> Exception:
+    """Tells a fault of the source from one of the name. No `kernel` comes of a failed #include."""
+    if (header := _MISSING_HEADER.search(str(failure))) and _CUDAS_OWN.match(header[1]):
         return NotImplementedError(
             f"{program.name}: the interpreter cannot run <{header[1]}>. Test this kernel on a GPU, "
             "or give it another way under `#ifdef TENFERRO_INTERPRET`."
         )
-    if (error := re.search(r"^(.*?):\d+:\d+: error", log, re.MULTILINE)) and error[
-        1
-    ] == "the launch":
-        return program.fault_of_name((), f"\n{log}")
+    if kernel:
+        try:
+            run_compiler("-fsyntax-only", *options, source=kernel)
+        except CompileError as error:
+            failure = error
+        else:
+            if _IN_THE_LAUNCH.match(str(failure)):  # and not in a template that it instantiates
+                return program.fault_of_name((), f"\n{failure}")
     return CompileError(
         f"{program.name}: the interpreter cannot build the source. It has a mistake, or uses a "
-        f"part of CUDA that the interpreter lacks (see docs/extensions.md).\n{log}"
+        f"part of CUDA that the interpreter lacks (see docs/extensions.md).\n{failure}"
     )

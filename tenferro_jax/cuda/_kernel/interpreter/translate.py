@@ -18,7 +18,7 @@ _TOKEN = re.compile(
 _ASM = {"asm", "__asm", "__asm__"}
 _ASM_QUALIFIERS = {"volatile", "__volatile", "__volatile__"}
 _STORAGE = {"__shared__", "static", "extern"}
-_ATTRIBUTES = {"__attribute__", "__align__", "alignas"}
+_ATTRIBUTES = {"__attribute__", "__align__"}
 
 
 def for_the_host(source: str) -> str:
@@ -61,6 +61,8 @@ def _rewrite_shared(words: list[str], position: int) -> None:
     for i in outermost:
         if words[i] in _STORAGE:
             words[i] = "static" if i == position else ""
+        elif words[i] == "alignas":  # which g++ takes in fewer places; the memory is aligned anyway
+            words[i] = "SHIM_IGNORED"
         elif words[i] in (",", ";"):
             names.append((last, i))
         elif words[i].isidentifier() and words[i] not in _ATTRIBUTES:
@@ -68,8 +70,8 @@ def _rewrite_shared(words: list[str], position: int) -> None:
     for at, end in names:
         name = words[at]
         if not is_dynamic:
-            words[at] = f"shim_{name}"
-            shared = f'shim::shared(shim_{name}, "the shared variable `{name}`")'
+            words[at] = f"shim_declared_{name}"
+            shared = f'shim::shared(shim_declared_{name}, "the shared variable `{name}`")'
             words[outermost[-1]] += f" static auto& {name} = {shared};"
         elif words[at + 1 : at + 3] == ["[", "]"]:
             words[at : at + 3] = f"(*const {name})", "", ""

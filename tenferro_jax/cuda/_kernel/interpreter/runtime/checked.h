@@ -41,6 +41,7 @@ inline void* checked_memset(void* to, int value, size_t bytes) {
 
 #define memcpy shim::checked_memcpy
 #define memset shim::checked_memset
+#define SHIM_IGNORED(...)
 #define SHIM_ASM(...)                                                                          \
   shim_fail("reaches inline PTX on line %d of %s, which the interpreter cannot run", __LINE__, \
             __FILE__)
