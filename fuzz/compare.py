@@ -8,6 +8,7 @@ import numpy as np
 
 from fuzz.call import Call
 from tenferro_jax._scalar import is_half
+from tenferro_jax.cuda._kernel.agreement import first_difference
 
 _ROUNDINGS, _HALF_ROUNDINGS = 400, 6
 _PERTURBATIONS = 3
@@ -45,11 +46,7 @@ def _fault_against(
                 allowed = allowed + _sensitivity(call, wide, j, expected, eps)
             wrong = ~(error <= _ROUNDINGS * allowed)
         if wrong.any():
-            first = tuple(np.argwhere(wrong)[0].tolist())
-            return (
-                f"{wrong.sum():,} of the {wrong.size:,} elements of result {j} are wrong; "
-                f"at {first} it is {actual[first]}, and should be {expected[first]}"
-            )
+            return first_difference(j, wrong, actual, expected)
     return None
 
 

@@ -82,7 +82,9 @@ def test_a_wrong_batching_rule_is_caught():
     double = jax.custom_batching.custom_vmap(lambda x: 2 * x)
     double.def_vmap(lambda size, _, x: (jnp.stack([2 * x[0]] * size), True))
     for x in (X, np.arange(9)):
-        with pytest.raises(AssertionError, match=r"'vmap' \(vmap with in_axes=\[0\].*differ; at"):
+        with pytest.raises(
+            AssertionError, match=r"'vmap' \(vmap with in_axes=\[0\].*are wrong; at"
+        ):
             check_op(double, lambda x: 2 * x, x, skip=all_but("eager", "vmap"))
 
 
@@ -102,10 +104,10 @@ def test_a_kernel_that_assumes_alignment_is_caught_with_no_gpu():
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
-        (lambda x: x.at[3].add(1e-9), r"1 of the 64 elements of result 0 differ; at \(3,\)"),
+        (lambda x: x.at[3].add(1e-9), r"1 of the 64 elements of result 0 are wrong; at \(3,\)"),
         (lambda x: x.at[3].set(np.nan), "it is nan"),
-        (lambda x: x[None], r"result 0 has shape \(1, 64\), and \(64,\) is expected"),
-        (lambda x: (x, x), "there are 2 results, and 1 are expected"),
+        (lambda x: x[None], r"result 0 has shape \(1, 64\), and should have \(64,\)"),
+        (lambda x: (x, x), "there are 2 results, and should be 1"),
     ],
 )
 def test_a_wrong_result_is_described(wrong, message):

@@ -24,6 +24,14 @@ def default_rtol(arrays: Iterable[Any]) -> float:
     )
 
 
+def first_difference(j: int, wrong: np.ndarray, actual: np.ndarray, expected: np.ndarray) -> str:
+    first = tuple(np.argwhere(wrong)[0].tolist())
+    return (
+        f"{wrong.sum():,} of the {wrong.size:,} elements of result {j} are wrong; "
+        f"at {first} it is {actual[first]}, and should be {expected[first]}"
+    )
+
+
 @dataclass(frozen=True)
 class Tolerance:
     """A float may be off by `atol + rtol * |expected|`. Integers must be equal.
@@ -42,19 +50,15 @@ class Tolerance:
     def fault(self, actual: Sequence[Any], expected: Sequence[Any], rtol: float = 0) -> str | None:
         """How they differ, if they do. By default each result has `rtol` or its dtype's own."""
         if len(actual) != len(expected):
-            return f"there are {len(actual)} results, and {len(expected)} are expected"
+            return f"there are {len(actual)} results, and should be {len(expected)}"
         for j, (x, y) in enumerate(
             zip(map(np.asarray, actual), map(np.asarray, expected), strict=True)
         ):
             if x.shape != y.shape:
-                return f"result {j} has shape {x.shape}, and {y.shape} is expected"
+                return f"result {j} has shape {x.shape}, and should have {y.shape}"
             wrong = self._is_far(x, y, rtol) if is_inexact(x) else x != y
             if wrong.any():
-                first = tuple(np.argwhere(wrong)[0].tolist())
-                return (
-                    f"{wrong.sum():,} of the {wrong.size:,} elements of result {j} differ; at "
-                    f"{first} it is {x[first]}, and {y[first]} is expected"
-                )
+                return first_difference(j, wrong, x, y)
         return None
 
     @np.errstate(all="ignore")

@@ -51,7 +51,7 @@ def _workshop():
         Path(folder.name, name).parent.mkdir(exist_ok=True)
         Path(folder.name, name).write_text(text)
     header = shutil.copy(HERE / "hardware.cuh", Path(folder.name, "core"))
-    run_compiler("-x", "c++-header", header, "-o", f"{header}.gch")
+    run_compiler("-c", "-x", "c++-header", header, "-o", f"{header}.gch")
     return folder
 
 
