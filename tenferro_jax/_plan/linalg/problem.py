@@ -31,10 +31,14 @@ class Stack(NamedTuple):
     rows: int
     columns: int
     dtype: np.dtype
-    # It replaces a call of JAX's. So a QR has LAPACK's signs, and an SVD the library's accuracy.
+    # It replaces a call of JAX's, and so has LAPACK's signs in a QR, or else its accuracy.
     stands_in: StandIn = ""
     # If not None, only so many values get vectors, and then eigenvalues descend in magnitude.
     vectors: int | None = None
+    # If not 0, only so many of the largest values of its whole group need their vectors.
+    group_rank: int = 0
+    # Its group lies end to end in one buffer, and keeps to the kernels that serve any size.
+    is_packed: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:

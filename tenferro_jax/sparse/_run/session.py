@@ -91,7 +91,10 @@ class SessionRunner:
             case Norm():
                 return plan_dot(Dots((*dtypes[:2], real_dtype(a.dtype)), a.size, is_norm=True))
         assert isinstance(step, Decompose)
-        stacks = [Stack(step.kind, 1, m, n, a.dtype) for m, n in step.shapes]
+        stacks = [
+            Stack(step.kind, 1, m, n, a.dtype, group_rank=step.rank, is_packed=True)
+            for m, n in step.shapes
+        ]
         return plan_packed(stacks, self.stream.target)
 
     def _product(self, step: Multiply, lhs: Slot, rhs: Slot, arithmetic: Arithmetic) -> Plan | None:

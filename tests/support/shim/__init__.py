@@ -140,6 +140,7 @@ def launch_raw(launch, parameters, buffers):
         (launch.threads, 1, 1),
         launch.shared_bytes,
         launch.is_resident,
+        launch.cluster,
     )
     assert failure is None, failure
 

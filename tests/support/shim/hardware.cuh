@@ -6,12 +6,14 @@
 
 #define TF_INLINE inline
 #define TF_KERNEL(threads, blocks_per_sm) void
+#define TF_CLUSTER(blocks)
 #define TF_OCCUPANCY_PERCENT 100
 #define memcpy __builtin_memcpy
 
 // Defined in instructions.cc.
 extern "C" {
 extern char* shim_shared_memory;
+char* shim_shared_memory_of(unsigned rank);
 void shim_copy_async(void* shared, const void* global, unsigned bytes, bool valid);
 void shim_commit_copies();
 void shim_wait_for_copies(unsigned pending);
@@ -43,6 +45,14 @@ inline void load_relaxed(const unsigned long long* from, unsigned long long& fir
                          unsigned long long& second) {
   first = from[0], second = from[1];
 }
+
+template <class T>
+inline T* in_block(T* shared, unsigned rank) {
+  const auto offset = reinterpret_cast<char*>(shared) - shim_shared_memory;
+  return reinterpret_cast<T*>(shim_shared_memory_of(rank) + offset);
+}
+
+inline void sync_cluster(int line = __builtin_LINE()) { shim_wide_barrier(line); }
 
 inline void let_others_run() { shim_yield(); }
 

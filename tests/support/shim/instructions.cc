@@ -81,6 +81,8 @@ void shim_copy_async(void* shared, const void* global, unsigned bytes, bool vali
   self.copies.push_back({shared, valid ? global : nullptr, bytes, self.groups});
 }
 
+char* shim_shared_memory_of(unsigned rank) { return blocks[rank].shared.data(); }
+
 void shim_commit_copies() { ++block->threads[threadIdx.x].groups; }
 
 void shim_wait_for_copies(unsigned pending) {
@@ -108,7 +110,7 @@ double shim_shuffle_double(double x, unsigned lane) {
 
 const char* shim_launch_ours(const Launch& given) {
   launch = &given;
-  const size_t count = given.is_cooperative ? given.grid.x * given.grid.y : 1;
+  const size_t count = given.side_by_side();
   if (blocks.size() < count) blocks.resize(count);
   for (size_t i = 0; i < count; ++i) {
     blocks[i].shared.assign(given.shared_bytes + kGuardBytes, kPoison);

@@ -43,6 +43,7 @@ class _HostLaunch(ctypes.Structure):
         ("block", c_uint * 3),
         ("shared_bytes", c_uint),
         ("is_cooperative", c_bool),
+        ("cluster", c_uint),
         ("buffers", POINTER(HostBuffer)),
         ("buffer_count", c_size_t),
     )
@@ -72,6 +73,7 @@ def run_grid(
     block: Sequence[int],
     shared_bytes: int,
     cooperative: bool,
+    cluster: int = 0,
 ) -> str | None:
     """What went wrong, if anything. `launcher` is a C function that wraps `shim_launch`."""
     launch = _HostLaunch(
@@ -81,6 +83,7 @@ def run_grid(
         tuple(block),
         shared_bytes,
         cooperative,
+        cluster,
         (HostBuffer * len(buffers))(*buffers),
         len(buffers),
     )

@@ -1,4 +1,4 @@
-// Runs a grid on the host, its threads as fibers: one block at a time, or all if it is cooperative.
+// Runs a grid on the host, its threads as fibers: one block or cluster at a time, or all of it.
 //
 // It is as unhelpful as CUDA allows: each thread runs as far ahead as the barriers let it.
 #undef _FORTIFY_SOURCE  // The fortified longjmp refuses to change stacks.
@@ -25,7 +25,7 @@ using namespace shim;
 constexpr unsigned kMostThreads = 1024, kMostBlocks = 8192, kKeptBlocks = 4;
 constexpr size_t kMarginBytes = 1 << 20;  // Below a block's stacks, for a frame that overshoots.
 
-enum State { kRunning, kFinished, kAtBarrier, kAtGridBarrier, kInWarp };
+enum State { kRunning, kFinished, kAtBarrier, kAtWideBarrier, kInWarp };
 
 struct Thread {
   jmp_buf resume;
@@ -55,7 +55,7 @@ struct Block {
 };
 
 Block *blocks[kMostBlocks], *block;
-unsigned rank, turns_left, block_size, resident, at_grid_barrier, progress;
+unsigned rank, turns_left, block_size, resident, at_wide_barrier, progress;
 bool was_preempted;
 jmp_buf scheduler, ending;
 const Launch* launch;
@@ -202,21 +202,20 @@ void run_block() {
     shim_fail("waits at the barrier on line %d, which %u of the block's %u threads never reach",
               self().line, block_size - block->arrived, block_size);
   }
-  if (find(kAtGridBarrier)) {
-    shim_fail("waits at the grid's barrier on line %d, which %u threads never reach", self().line,
-              resident * block_size - at_grid_barrier);
+  if (find(kAtWideBarrier)) {
+    shim_fail("waits at the %s's barrier on line %d, which %u threads never reach",
+              launch->is_cooperative ? "grid" : "cluster", self().line,
+              resident * block_size - at_wide_barrier);
   }
   find(kRunning);
   shim_fail("waits for something that no thread does");
 }
 
 void run_grid(EnterBlock enter_block) {
-  const size_t count = size_t{gridDim.x} * gridDim.y * gridDim.z;
-  if (launch->is_cooperative && count > kMostBlocks)
-    shim_fail("is in too large a cooperative grid");
-  resident = launch->is_cooperative ? count : 1;
+  if (launch->side_by_side() > kMostBlocks) shim_fail("is in too large a cooperative grid");
+  resident = launch->side_by_side();
   for (unsigned slot = 0; slot < resident; ++slot) prepare(blocks[slot]);
-  for (size_t first = 0; first < count; first += resident) {
+  for (size_t first = 0; first < launch->blocks(); first += resident) {
     for (unsigned slot = 0; slot < resident; ++slot) reset(*blocks[slot], first + slot);
     for (unsigned unfinished = resident; unfinished;) {
       const unsigned before = progress;
@@ -262,7 +261,7 @@ extern "C" {
 
 const char* shim_launch(const Launch& given, EnterBlock enter_block) {
   launch = &given, gridDim = given.grid, blockDim = given.block, threadIdx = blockIdx = {};
-  block_size = blockDim.x * blockDim.y * blockDim.z, at_grid_barrier = turns_left = 0, *failure = 0;
+  block_size = blockDim.x * blockDim.y * blockDim.z, at_wide_barrier = turns_left = 0, *failure = 0;
   static fenv_t callers;
   fegetenv(&callers);
   fesetenv(FE_DFL_ENV);  // XLA's threads flush subnormal numbers to zero.
@@ -314,9 +313,13 @@ void shim_grid_barrier(int line) {
   if (!launch->is_cooperative) {
     shim_fail("reaches the grid's barrier on line %d, which needs cooperative=True", line);
   }
+  shim_wide_barrier(line);
+}
+
+void shim_wide_barrier(int line) {
   ++progress, self().line = line;
-  if (++at_grid_barrier < resident * block_size) return wait(kAtGridBarrier);
-  at_grid_barrier = 0;
+  if (++at_wide_barrier < resident * block_size) return wait(kAtWideBarrier);
+  at_wide_barrier = 0;
   for (unsigned slot = 0; slot < resident; ++slot) release_all(*blocks[slot]);
 }
 

@@ -38,8 +38,12 @@ struct Launch {
   uint3 grid, block;
   unsigned shared_bytes;
   bool is_cooperative;  // All its blocks then run side by side.
+  unsigned cluster;     // Otherwise so many do, in turn along x; 0 stands for 1.
   const Buffer* buffers;
   size_t buffer_count;
+
+  size_t blocks() const { return size_t{grid.x} * grid.y * grid.z; }
+  size_t side_by_side() const { return is_cooperative ? blocks() : cluster ? cluster : 1; }
 };
 
 // Puts a block's shared memory in place. Blocks that run side by side have different slots.
@@ -70,6 +74,7 @@ void shim_preempt();
 
 unsigned shim_barrier(bool vote, int line);  // Returns how many voted.
 void shim_grid_barrier(int line);
+void shim_wide_barrier(int line);  // For all the blocks that run side by side.
 
 unsigned shim_lane();
 void shim_in_warp(unsigned mask, shim::Instruction instruction, void* operands);
