@@ -277,6 +277,16 @@ def test_with_no_nvrtc_it_runs_and_tells_a_wrong_name_from_wrong_source(monkeypa
         Kernel(PLAIN, "k")(Out(1, "float32"), grid=1, block=1)
 
 
+def test_kernels_of_one_name_share_nothing_with_each_other_or_the_c_library():
+    source = """
+    template <class T> __device__ T last() {
+      __shared__ T values[SIZE];
+      return values[SIZE - 1] = SIZE;
+    }
+    extern "C" __global__ void sync(int* out) { *out = last<int>(); }"""
+    assert [run_once(Kernel(source, "sync", options=[f"-DSIZE={n}"])) for n in (2, 9)] == [2, 9]
+
+
 def test_a_build_is_cached_and_follows_its_headers_and_options(monkeypatch, tmp_path):
     (folder := tmp_path / "odd $name").mkdir()
     source = """#include "value.h"

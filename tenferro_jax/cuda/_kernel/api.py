@@ -15,7 +15,7 @@ from tenferro_jax._plan.target import Target
 from tenferro_jax._runtime.device import current_target, local_capability
 from tenferro_jax._runtime.libraries import nvrtc
 from tenferro_jax.cuda._kernel.arguments import InOut, Out, PerBatch, Scratch
-from tenferro_jax.cuda._kernel.eager import loaded_kernel
+from tenferro_jax.cuda._kernel.eager import forget_direct_launches
 from tenferro_jax.cuda._kernel.interpreter.build import host_kernel
 from tenferro_jax.cuda._kernel.interpreter.mode import is_interpreting, unaligned_operands
 from tenferro_jax.cuda._kernel.interpreter.run import checked_for_host
@@ -165,6 +165,6 @@ def _has_nvrtc() -> bool:
 
 
 def forget_launches() -> None:
-    _check.cache_clear()
-    for cached in (eager_program, host_kernel, image_for, loaded_kernel):
+    forget_direct_launches()
+    for cached in (_check, eager_program, host_kernel, image_for):
         cached.cache_clear()

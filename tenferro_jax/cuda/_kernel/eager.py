@@ -14,7 +14,7 @@ from tenferro_jax.cuda._device.xla_stream import row_by_row
 from tenferro_jax.cuda._direct.stream import direct_stream
 from tenferro_jax.cuda._kernel.arguments import Out
 from tenferro_jax.cuda._kernel.interpreter.run import run_on_host
-from tenferro_jax.cuda._kernel.launch import UserLaunch
+from tenferro_jax.cuda._kernel.launch import Bound, UserLaunch
 from tenferro_jax.cuda._kernel.programs import Image
 
 
@@ -47,7 +47,7 @@ def has_direct_stream(device: Any) -> bool:
 
 def launch_now(launch: UserLaunch, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Straight on XLA's stream, so that no program holds the scalars or the grid."""
-    stream, image = direct_stream(), launch.image(current_target())
+    stream, (image, parameters) = direct_stream(), _prepared(launch)
     operands = list(map(row_by_row, operands))
     likes = tuple((x.shape, x.dtype) if isinstance(x, Out) else x for x in launch.results)
 
@@ -56,7 +56,7 @@ def launch_now(launch: UserLaunch, operands: Sequence[jax.Array]) -> list[jax.Ar
         written = [(_address(x), x.nbytes) for x in results]
         written += [(x.address, x.size) for x in scratch]
         values = []
-        for number, bound in enumerate(launch.bound(image.parameters), 1):
+        for number, bound in enumerate(parameters, 1):
             if not isinstance(bound, bytes):
                 source, position = bound
                 if source == ParameterSource.ZEROED_RESULT:
@@ -71,7 +71,7 @@ def launch_now(launch: UserLaunch, operands: Sequence[jax.Array]) -> list[jax.Ar
                 bound = np.uintp(address).tobytes()
             values.append(bound)
         shape = launch.blocks, launch.block, launch.cluster or (0, 0, 0), launch.shared_bytes
-        stream.queue.launch_shaped(loaded_kernel(image), *shape, launch.cooperative, values)
+        stream.queue.launch_shaped(_loaded(image), *shape, launch.cooperative, values)
 
     try:
         return stream.link.xla.written_by(enqueue, operands, likes)
@@ -83,7 +83,18 @@ def _address(x: jax.Array) -> int:
     return x.unsafe_buffer_pointer() if x.size else 0
 
 
+@lru_cache(maxsize=256)
+def _prepared(launch: UserLaunch) -> tuple[Image, list[Bound]]:
+    image = launch.image(current_target())
+    return image, launch.bound(image.parameters)
+
+
 @lru_cache(maxsize=256)  # dropping one waits for the stream
-def loaded_kernel(image: Image) -> Any:
+def _loaded(image: Image) -> Any:
     queue = direct_stream().queue
     return queue.load(image.digest, image.content, image.symbol, image.arch, 0, 0, False)
+
+
+def forget_direct_launches() -> None:
+    _prepared.cache_clear()
+    _loaded.cache_clear()

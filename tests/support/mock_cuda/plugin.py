@@ -44,7 +44,7 @@ def _built_for_host(number):
     """The driver is not told where buffers end, so the interpreter's checks cannot be used."""
     _, source, name = _kernels[number]
     text = f'#include "builtins.h"\n{source}\n{entry_source(name)}'
-    return toolchain.load_library(toolchain.build_library(text, *toolchain.BARE))
+    return toolchain.load_library(toolchain.build_library(text, *toolchain.KERNEL_FLAGS))
 
 
 @CFUNCTYPE(None, c_int, c_void_p, c_void_p)

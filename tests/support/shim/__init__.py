@@ -30,7 +30,7 @@ from tenferro_jax.cuda._kernel.interpreter.launcher import (
     runtime_library,
 )
 from tenferro_jax.cuda._kernel.interpreter.toolchain import (
-    BARE,
+    KERNEL_FLAGS,
     RUNTIME,
     build_library,
     load_library,
@@ -65,7 +65,7 @@ def launcher():
 @cache
 def _kernel(source, name):
     source = f'#include "core/hardware.cuh"\n{source}{entry_source(name)}'
-    return load_library(build_library(source, f"-I{_workshop().name}", *BARE))
+    return load_library(build_library(source, f"-I{_workshop().name}", *KERNEL_FLAGS))
 
 
 class Guarded:

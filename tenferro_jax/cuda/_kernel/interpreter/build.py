@@ -16,7 +16,7 @@ from tenferro_jax.cuda._kernel.interpreter.launcher import (
     runtime_library,
 )
 from tenferro_jax.cuda._kernel.interpreter.toolchain import (
-    BARE,
+    KERNEL_FLAGS,
     RUNTIME,
     build_library,
     host_key,
@@ -40,7 +40,7 @@ _FLAGS = (
     *("-fno-threadsafe-statics", "-fno-stack-protector", "-fsanitize-coverage=trace-pc"),
     "-fsanitize=kernel-address,alignment,bounds,return",
     "-fsanitize=integer-divide-by-zero,shift-exponent,float-cast-overflow",
-    *BARE,
+    *KERNEL_FLAGS,
 )
 # Each access calls a hook, and nothing needs the sanitizer's own library.
 _HOOKS = "asan-instrumentation-with-call-threshold=0", "asan-stack=0", "asan-globals=0"
@@ -83,7 +83,7 @@ def _preprocessed(program: Source, capability: int, standard: list[str]) -> str:
     options = [f"-D{macro}" for macro in macros]
     for match in filter(None, map(_MACRO.fullmatch, program.options)):
         options.append(f"-{match[1] or ('U' if match[2] else 'D')}{match[3]}")
-    options += [f"-I{folder}" for folder in (*program.folders, _HEADERS)]
+    options += [f"-I{folder}" for folder in (_HEADERS, *program.folders)]
     source = f'#line 1 "kernel.cu"\n{program.text}\n'
     return run_compiler("-E", "-w", "-nostdinc", *standard, *options, source=source)
 
@@ -100,7 +100,9 @@ def _hook_options() -> list[str]:
 
 def _exports(program: Source) -> str:
     """The entry point, and the table of the kernel's parameters."""
-    table = f"{program.table_source} size_t shim_table_bytes = sizeof {TABLE};"
+    table = (
+        f"SHIM_EXPORT {program.table_source} SHIM_EXPORT size_t shim_table_bytes = sizeof {TABLE};"
+    )
     return f'\n#line 1 "the launch"\n{entry_source(program.name)}\nextern "C" {{ {table} }}\n'
 
 
@@ -121,7 +123,7 @@ def _loaded(content: bytes) -> ctypes.CDLL:
 def _diagnosis(
     program: Source, kernel: str, options: Sequence[str], failure: CompileError
 ) -> Exception:
-    """Tells a fault of the source from one of the name. No `kernel` comes of a failed #include."""
+    """Tells a fault of the source from one of the name. `kernel` is "" if preprocessing failed."""
     if (header := _MISSING_HEADER.search(str(failure))) and _CUDAS_OWN.match(header[1]):
         return NotImplementedError(
             f"{program.name}: the interpreter cannot run <{header[1]}>. Test this kernel on a GPU, "

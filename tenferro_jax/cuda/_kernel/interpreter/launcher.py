@@ -61,7 +61,8 @@ def runtime_library(path: Path) -> ctypes.CDLL:
 
 def entry_source(kernel: str) -> str:
     """To follow a kernel's source. Its library then has a function `shim_entry`."""
-    return f'extern "C" void shim_entry(void** shim_args) {{ shim::call({kernel}, shim_args); }}'
+    body = f"shim::call({kernel}, shim_parameters);"
+    return f'extern "C" SHIM_EXPORT void shim_entry(void** shim_parameters) {{ {body} }}'
 
 
 def run_grid(

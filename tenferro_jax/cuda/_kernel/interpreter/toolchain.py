@@ -17,8 +17,12 @@ from tenferro_jax._runtime.compiler import CompileError
 
 RUNTIME = Path(__file__).parent / "runtime"
 _FLAGS = "-std=c++17", "-fno-strict-aliasing", "-fsigned-char", "-fPIC", "-pipe", "-fmax-errors=3"
-# The runtime has loaded the C library already, and linking to it takes a third of the time.
-BARE = ("-nostdlib",) if sys.platform == "linux" else ("-undefined", "dynamic_lookup")
+# A kernel's symbols are hidden, or the loader would take others of the same name for them. The
+# runtime has loaded the C library already, and linking to it takes a third of the time.
+KERNEL_FLAGS = (
+    "-fvisibility=hidden",
+    *(["-nostdlib"] if sys.platform == "linux" else ["-undefined", "dynamic_lookup"]),
+)
 
 
 def _command() -> tuple[str, ...]:

@@ -21,6 +21,7 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __builtin_assume(condition) void(0)
 #define NULL nullptr
+#define SHIM_EXPORT __attribute__((visibility("default")))
 
 using ptrdiff_t = long;
 
