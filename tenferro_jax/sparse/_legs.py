@@ -137,6 +137,8 @@ def shared_symmetry(op: str, owners: str, symmetries: Sequence[Symmetry]) -> Sym
     for other in symmetries:
         if other is not first:
             advice = " Give every leg the same `fermionic`." * (other.name == first.name)
+            if not (advice or first.fermionic or other.fermionic):
+                advice = " U(1) is the default of Leg, and of diag without its `leg`."
             raise ValueError(
                 f"{op}: the {owners} must share a symmetry, got {first} and {other}.{advice}"
             )

@@ -44,7 +44,8 @@ class Structure:
     ) -> None:
         """`indices` has a row for each block, in order, with the positions of its sectors.
 
-        A split's values have no legs, but keep their `bond_symmetry` unless it is bosonic U(1)s.
+        A split's values have no legs, but keep a fermionic `bond_symmetry`. Bosonic ones must not,
+        so that a loop's carry may start from a vector that `from_blocks` made.
         """
         self.axes, self.indices, self.rule, self.bond_symmetry = axes, indices, rule, bond_symmetry
         self._hash = hash((axes, indices, rule and (rule.charge, *[x.dual for x in rule.legs])))
@@ -157,10 +158,9 @@ class Structure:
         return self.indices.nbytes // 8 + 16 * sum(map(len, self.axes))
 
     def __repr__(self) -> str:
-        charge = f", charge={self.charge}" if self.rule else ""
-        return (
-            f"Structure(shape={self.shape}, blocks={len(self.indices)}, size={self.size}{charge})"
-        )
+        rest = f", charge={self.charge}" if self.rule else ""
+        rest += f", values of a split with {self.bond_symmetry}" if self.bond_symmetry else ""
+        return f"Structure(shape={self.shape}, blocks={len(self.indices)}, size={self.size}{rest})"
 
     def block_shapes(self) -> tuple[tuple[int, ...], ...]:
         sizes = [sectors.sizes.tolist() for sectors in self.axes]

@@ -61,7 +61,7 @@ def test_the_leg_operations_move_the_dense_entries(rng, mode, runner):
 
 @pytest.mark.parametrize(
     "leg",
-    [BOSON, FERMION, Leg({0: 2, 1: 3}, symmetry="Z2"), Leg({(0, 1): 2}, symmetry=("U1", "U1"))],
+    [BOSON, FERMION, Leg({0: 2, 1: 3}, False, "Z2", True), Leg({(0, 1): 2}, symmetry=("U1", "U1"))],
 )
 def test_diag_of_a_splits_values_fits_between_its_factors(rng, leg):
     x = tensor(rng, leg.conj(), leg)
@@ -69,6 +69,16 @@ def test_diag_of_a_splits_values_fits_between_its_factors(rng, leg):
     s = jax.tree.map(lambda values: values, (s * s) ** 0.5 + 0.0)
     assert_close(dense(sparse.einsum("ak,kl,lb->ab", u, sparse.diag(s), vh)), dense(x))
     assert_close(dense(sparse.einsum("ak,lk,lb->ab", u, sparse.diag(s, u.legs[1]), vh)), dense(x))
+
+
+def test_a_loop_carries_cyclic_values_that_were_made_by_hand(rng):
+    leg = Leg({0: 2, 1: 3}, symmetry="Z2")
+    u, s, vh, *_ = sparse.split(MATRIX, x := tensor(rng, leg, leg.conj()))
+    ones = BlockTensor.from_blocks({(0,): np.ones(2), (1,): np.ones(3)})
+    assert_close(dense(jax.lax.fori_loop(0, 1, lambda *_: s, ones)), dense(s))
+    assert_close(dense(sparse.einsum("ak,kl,lb->ab", u, sparse.diag(s, vh.legs[0]), vh)), dense(x))
+    with pytest.raises(ValueError, match="diag without its `leg`"):
+        sparse.tensordot(u, sparse.diag(s), 1)
 
 
 @pytest.mark.parametrize("mode", [lambda f: f, jax.jit], ids=["eager", "jit"])

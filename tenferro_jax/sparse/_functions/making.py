@@ -35,8 +35,8 @@ def eye(leg: Leg, dtype: DTypeLike = float) -> BlockTensor:
 def diag(s: BlockTensor, leg: Leg | None = None) -> BlockTensor:
     """The matrix that scales by the vector `s`, with the legs `(leg, leg.conj())`.
 
-    By default `leg` is the plain end of the bond of the split that gave `s`. For any other vector
-    it is a plain, bosonic leg of U(1) charges.
+    By default `leg` is plain, with the symmetry of the fermionic split that gave `s`, and else
+    with bosonic U(1) charges. So for bosonic Z_n, pass the bond.
     """
     op = "sparse.diag"
     values, own = values_of(op, "s", s), s.structure

@@ -213,6 +213,5 @@ def plan_factors(structure: Structure, cut: Cut, storage: Storage) -> Recipe:
         own_rule = ChargeRule(rule.symmetry, legs, charge)
         results.append(buffer)
         structures.append(Structure.with_rule(own_rule, keys.indices, result.size))
-    is_implied = not rule.symmetry.fermionic and all(x.is_additive for x in rule.symmetry.groups)
-    values = every_sector(bond, None if is_implied else rule.symmetry)
+    values = every_sector(bond, rule.symmetry if rule.symmetry.fermionic else None)
     return recipe.giving((structures[0], values, structures[1]), *results)
