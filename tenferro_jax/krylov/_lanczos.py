@@ -48,6 +48,11 @@ class Problem(NamedTuple):
         """Relative to the map's norm. It admits products in TF32."""
         return self.eps ** (1 / 3)
 
+    @property
+    def tie(self) -> float:
+        """Magnitudes that are relatively so close cannot be told apart at this tolerance."""
+        return min(ROUNDINGS * (self.tol or ROUNDINGS * self.eps), 0.01)
+
     def has_products_left(self, restarts: Any) -> Any:
         return restarts * self.room < MOST_PRODUCTS
 
@@ -129,7 +134,10 @@ def _ritz(problem: Problem, krylov: Krylov) -> Ritz:
 
     square, largest = xp.where(is_used[:, None], hessenberg[:-1], 0), abs(hessenberg).max()
     scaled = xp.where(xp.isfinite(largest), square / nonzero(largest), 0)
-    values, weights = (_eigh_of_used if problem.is_hermitian else _eig_of_used)(scaled, is_used)
+    if problem.is_hermitian:
+        values, weights = _eigh_of_used(scaled, is_used)
+    else:
+        values, weights = _eig_of_used(scaled, is_used, problem.tie)
     values, weights = xp.where(is_used, values, 0) * largest, xp.where(is_used, weights, 0)
     may_be_noise = (size < 2) & (end > krylov.size)  # if the start is in the null space
     return Ritz(
@@ -154,12 +162,12 @@ def _eigh_of_used(square: Any, is_used: Any) -> tuple[Any, Any]:
     return xp.linalg.eigh(padded.astype(square.dtype))
 
 
-def _eig_of_used(square: Any, is_used: Any) -> tuple[Any, Any]:
+def _eig_of_used(square: Any, is_used: Any, tie: float) -> tuple[Any, Any]:
     """The largest magnitudes first. Of two that tie, as 1 and -1 do, the one further right."""
     xp, dtype = namespace(square), np.promote_types(square.dtype, np.complex64)
     values, weights = (x.astype(dtype) for x in xp.linalg.eig(square))
     is_own = xp.where(is_used[:, None], abs(weights), 0).sum(axis=0) > 0.5
-    sizes = abs(values) + ROUNDINGS**2 * np.finfo(dtype).eps * values.real
+    sizes = abs(values) + tie * values.real
     order = xp.argsort(xp.where(is_own, -sizes, 1))
     return values[order], weights[:, order]
 

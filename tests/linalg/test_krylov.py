@@ -324,6 +324,14 @@ def test_eigs_with_steps_alone_and_in_invariant_subspaces(rng):
         largest(a * np.nan, start)
 
 
+def test_eigs_gives_a_periodic_chain_its_positive_value_at_a_loose_tolerance(rng):
+    for period in 2, 3, 5, 6:
+        a = np.kron(np.roll(np.eye(period), 1, 0), np.ones((30 // period,) * 2))
+        a *= rng.uniform(size=a.shape) ** 6
+        value = largest(a / a.sum(axis=0), random(rng, (30,)), tol=1e-6).value
+        assert value == pytest.approx(1, 1e-4)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("runner", [nullcontext, eagerly_on_kernels], ids=["eager", "kernels"])
 def test_eigs_gives_a_real_map_only_real_block_tensors(rng, runner):
