@@ -99,7 +99,7 @@ class TensorOperators:
     def _scaled(self, op: str, function: Function, scalar: Any) -> Self:
         structure = self.structure
         if isinstance(scalar, TensorOperators) and not scalar.ndim:
-            if scalar.structure.rule:  # it may carry a charge
+            if scalar.structure.rule and (structure.rule or not self.ndim):  # it may add a charge
                 named = {"the tensor": structure, "the scalar": scalar.structure}
                 axes = tuple(range(self.ndim))
                 structure = structure.under(rule_of_product(op, named, [axes, ()], axes))
@@ -113,7 +113,8 @@ class TensorOperators:
         if not isinstance(exponent, Real):
             raise TypeError(f"BlockTensor **: the power must be a static number, got {exponent!r}")
         power = int(exponent) if exponent % 1 == 0 and exponent >= 0 else float(exponent)
-        return self._scaled("BlockTensor **", "power", power)
+        own = self._entries("BlockTensor **") if self._is_list and not power else self
+        return own._scaled("BlockTensor **", "power", power)
 
     def __rtruediv__(self, numerator: ArrayLike) -> Self:
         if self.ndim > 1:

@@ -95,6 +95,7 @@ def test_values_are_a_vector_in_which_absent_blocks_are_zero(mode):
             abs(s),
             mapped,
             s / (s - 1),
+            s**0,
             s.sum(),
             s.max(),
             s.min(),
@@ -102,6 +103,14 @@ def test_values_are_a_vector_in_which_absent_blocks_are_zero(mode):
 
     found = [dense(x) if x.ndim else np.asarray(x) for x in mode(lambda s: results(s, None))(s)]
     assert_close(found, list(map(np.asarray, results(dense(s), np))))
+
+
+def test_a_fermionic_scalar_scales_values(rng):
+    x = tensor(rng, FERMION, FERMION.conj())
+    s, trace = sparse.split(MATRIX, x).s, sparse.einsum("aa->", x)
+    for found in trace * s, s / (1 / trace):
+        assert found.structure == s.structure
+        assert_close(dense(found), float(trace) * dense(s))
 
 
 def matrix_functions(x):
