@@ -75,6 +75,7 @@ def test_a_bad_file_is_named_and_runs_no_code(path):
         (foreign.getvalue(), "has no format version"),
         (handmade(2).getvalue(), "newer format version 2"),
         (whole.replace(np.float64(3).tobytes(), np.float64(7).tobytes()), "damaged.*CRC"),
+        (whole.replace(b"PK\1\2-\3-", b"PK\1\2-\3\xff"), "damaged.*zip file version"),
         (handmade(b=[[0, 0], [1, 2]]).getvalue(), "damaged.*out of range"),
         (handmade(b=[[1, 1], [0, 0]]).getvalue(), "damaged.*out of order"),
         (handmade(b=[[0, 0], [0, 1]]).getvalue(), "damaged.*charge rule"),
@@ -120,6 +121,11 @@ def test_a_write_that_fails_leaves_the_old_file(rng, path):
         sparse.save(path.with_name("missing") / "state", x)
     with pytest.raises(TypeError, match="file must be a path"):
         sparse.save(x, path)
+    with path.open() as text, pytest.raises(TypeError, match="or a binary file"):
+        sparse.load(text)
+    os.mkfifo(pipe := path.with_name("pipe"))
+    with pytest.raises(ValueError, match="regular file"):
+        sparse.save(pipe, x)
 
 
 def test_a_link_and_the_permissions_stay(path):

@@ -1,5 +1,6 @@
 """A tree of block tensors and arrays as one .npz file. docs/sparse.md has the layout."""
 
+import io
 import json
 import os
 import shutil
@@ -43,6 +44,8 @@ def save(file: File, tree: Any) -> None:
         _check_file(_SAVE, file, "write")
         return _write(file, tree)
     path = os.path.realpath(file)
+    if os.path.exists(path) and not os.path.isfile(path):  # a device would be replaced too
+        raise ValueError(f"{_SAVE}: the path must name a regular file, got {os.fspath(file)!r}")
     draft = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.part")
     try:
         with open(draft, "xb") as stream:
@@ -69,7 +72,7 @@ def load(file: File) -> Any:
 
 
 def _check_file(op: str, file: Any, method: str) -> None:
-    if not hasattr(file, method):
+    if not hasattr(file, method) or isinstance(file, io.TextIOBase):
         raise TypeError(f"{op}: file must be a path or a binary file, got {type(file).__name__}")
 
 
@@ -162,6 +165,8 @@ def _read(stream: IO[bytes], name: str) -> Any:
         archive = zipfile.ZipFile(stream)
     except zipfile.BadZipFile:
         raise ValueError(f"{_LOAD}: {name} is truncated: its list of arrays is missing") from None
+    except (NotImplementedError, ValueError) as error:
+        raise ValueError(f"{_LOAD}: {name} is damaged: {error!r}") from error
     with archive:
         if f"{_VERSION_NAME}.npy" not in archive.namelist():
             raise ValueError(
