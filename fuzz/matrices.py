@@ -1,11 +1,13 @@
 """Whole matrices for the decompositions: hard spectra, extreme scales and entries not finite."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,6 +15,8 @@ import numpy as np
 import tenferro_jax as tj
 from fuzz.call import FLOATS, Draw, Shape
 from fuzz.program import GRAPH_OPTIONS
+from tenferro_jax._plan.linalg import choose
+from tenferro_jax._plan.linalg.times import NEVER
 
 LONGEST_SIDE = 1500
 _MOST_MATRICES = 80  # for one compiled program
@@ -56,6 +60,12 @@ class Problem:
     @property
     def types(self) -> list[Any]:
         return [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes]
+
+    def planning(self) -> AbstractContextManager[Any]:
+        """The library's methods win only on sizes too large to check, so some are forced."""
+        if self.number % 8 or len(self.shapes) > 1:
+            return nullcontext()
+        return mock.patch.object(choose, "time_together", lambda *_: NEVER)
 
     def decompose(self, *blocks: jax.Array) -> list[tuple[Any, ...]]:
         if self.keep:

@@ -94,7 +94,8 @@ def _fault_on(
 def matrix_trial(outcome: Outcome) -> Iterator[Outcome]:
     problem = draw_problem(outcome.number)
     yield (outcome := outcome._replace(text=str(problem), kernels=methods_of(problem)))
-    lowered = jax.jit(problem.decompose).lower(*problem.types)
+    with problem.planning():
+        lowered = jax.jit(problem.decompose).lower(*problem.types)
     fault, checked = check_matrices(problem, lowered.compile(GRAPH_OPTIONS[problem.graphs]))
     yield outcome._replace(fault=fault, matrices=checked)
 
@@ -131,7 +132,8 @@ def loss_trial(outcome: Outcome) -> Iterator[Outcome]:
 
 def methods_of(problem: Problem) -> frozenset[str]:
     """The plan's strategies without their sizes. Our kernels for a group count as one."""
-    steps = tj.explain(problem.decompose, *problem.types).kernels
+    with problem.planning():
+        steps = tj.explain(problem.decompose, *problem.types).kernels
     names = {step.strategy.partition(" (")[0] for step in steps} - {"truncation"}
     return frozenset(f"grouped {problem.kind}" if x.startswith("grouped") else x for x in names)
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import tenferro_jax as tj
 from tenferro_jax._accelerate import decompositions
 from tenferro_jax._accelerate.verdicts import Verdict
-from tests.support.backends import on_kernels, portably
+from tests.support.backends import on_kernels, portably, slow_on_the_shim
 from tests.support.programs import primitive_counts
 from tests.support.reference import assert_close, random
 from tests.support.spectra import assert_svd
@@ -176,6 +176,7 @@ def test_a_sharded_stack_is_ours_only_inside_shard_map():
     assert_close(tj.accelerate(mapped)(a)[1], mapped(a)[1])
 
 
+@slow_on_the_shim
 def test_leading_slices_of_full_factors(rng):
     a = random(rng, (2, 40, 5), C)
     fn = tj.accelerate(partial(truncated, svd=jnp.linalg.svd))

@@ -82,6 +82,7 @@ def _full_and_thin(qr, svd, a):
 
 @pytest.mark.parametrize("rank", [1, 3])
 @pytest.mark.parametrize("rebuilt", [_complete_and_reduced, _full_and_thin])
+@slow_on_the_shim
 def test_the_factors_of_two_calls_fit_together(rng, run, rebuilt, rank):
     a = random(rng, (6, rank)) @ random(rng, (rank, 3))
     through_autoray = (partial(autoray.do, f"linalg.{name}") for name in ("qr", "svd"))
@@ -115,6 +116,7 @@ def _rebuilt_entry(svd, keep, at, a):
     return ((u[:, :keep] * s[:keep]) @ vh[:keep])[at]
 
 
+@slow_on_the_shim
 def test_the_gradient_near_a_tie_under_autoray(run):
     entry = partial(_rebuilt_entry, partial(autoray.do, "linalg.svd"), 2, (0, 1))
     gradient, a = in_a_block(jax.grad(entry)), np.diag(np.float32([1, 1.00001]))
@@ -122,6 +124,7 @@ def test_the_gradient_near_a_tie_under_autoray(run):
     assert_close(run(gradient, a), np.float32([[0, 1], [0, 0]]), 0.02)
 
 
+@slow_on_the_shim
 def test_the_gradient_near_a_tie_at_the_cut_and_its_nan_at_one(run):
     gradient = jax.grad(tj.accelerate(partial(_rebuilt_entry, thin_svd, 2, (1, 2))))
     near, at = (np.diag(np.float32([2, 1, x, 0.1])) for x in (0.999995, 1))
@@ -130,6 +133,7 @@ def test_the_gradient_near_a_tie_at_the_cut_and_its_nan_at_one(run):
     assert np.isnan(run(gradient, at)).any()
 
 
+@slow_on_the_shim
 def test_a_second_derivative_through_a_loop(rng):
     def loss(a):
         def step(x, _):
@@ -143,6 +147,7 @@ def test_a_second_derivative_through_a_loop(rng):
     assert_close(found, expected)
 
 
+@slow_on_the_shim
 def test_broadening_holds_for_its_block_and_its_thread():
     def loss(a):
         w, v = autoray.do("linalg.eigh", a)

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Some donated buffers|Output seem
 SHIM_SCALE = 1 << 12
 
 
-@pytest.mark.parametrize("number", [*range(4), *slow(*range(4, 30))])
+@pytest.mark.parametrize("number", [0, 2, 3, *slow(1, *range(4, 30))])
 def test_a_drawn_program_is_fenced_and_right(number):
     program = draw_program(number, SHIM_SCALE)
     lowered = program.traced().lower(lowering_platforms=("cuda",))

@@ -289,7 +289,7 @@ def test_every_template_compiles_without_spills(capability):
             (tj.scatter(z, rows, z, ROWS), tj.gather(z, rows, GATHERED_ROWS, (1, 500))),
             (tj.concatenate([z] * 8, 1), tj.pad(z, 0, [(1, 2, 1)] * 2)),
             (tj.transpose(z), tj.einsum("a,a,a,a", *[z[0]] * 4), tj.matmul(z[:, :0], z[:0])),
-            (ldexp(z, rows[0, 0]), tj.matmul(z[:200, :19], z[:19, :45])),
+            (ldexp(z, rows[0, 0]), [tj.matmul(z[:m, :19], z[:19, :45]) for m in (2, 200)]),
             (tj.vdot(z, z), tj.einsum("akb,jk->bja", tall, small)),
             (tj.grouped_matmul([z], [z]), (blocks * z[0, 0]).todense()),
             (tj.linalg.grouped_svd([z[:39, :7]] * 40), tj.linalg.grouped_eigh([z[:39, :39]] * 40)),

@@ -163,6 +163,8 @@ def test_min_rank_outweighs_the_cutoff_but_not_max_rank(rng):
         2,
     ]
     assert jax.jit(lambda x: rank(x, min_rank=3, max_rank={0: 2, 1: 2}))(x) == 3
+    tied, limits = sparse.eye(BOSON, float), {"max_rank": {0: 1, 1: 2}, "multiplet_tol": 1e-6}
+    assert [sparse.split(MATRIX, tied, min_rank=n, **limits).rank for n in (1, 3)] == [1, 3]
 
 
 @pytest.mark.slow

@@ -23,17 +23,24 @@ def test_the_session_and_its_caches_keep_their_rules(tmp_path):
         assert done.returncode == 0, f"{check}: {done.stderr}"
 
 
+HANDLERS = (
+    "cuda/test_launches.py",
+    "cuda/test_session.py",
+    "runtime/test_gemm_handler.py",
+    "runtime/test_unfenced_calls.py",
+    "runtime/test_released.py",
+    "runtime/test_launch_handler.py",
+    "cuda/test_eager.py",
+    "cuda/test_autotune.py::test_the_fastest_config_that_works_wins_and_is_remembered",
+    "cuda/test_extension.py::test_the_guides_transfers_run",
+)
+
+
 @pytest.mark.skipif(has_gpu(), reason="these tests run on the GPU itself")
-def test_the_gpu_tests_of_handlers_and_transfers_pass(tmp_path):
-    names = "cuda/test_launches.py", "cuda/test_session.py", "runtime/test_gemm_handler.py"
-    names += "runtime/test_unfenced_calls.py", "runtime/test_released.py"
-    names += (
-        "runtime/test_launch_handler.py",
-        "grouped/test_stream.py",
-        "cuda/test_eager.py",
-        "cuda/test_autotune.py::test_the_fastest_config_that_works_wins_and_is_remembered",
-        "cuda/test_extension.py::test_the_guides_transfers_run",
-    )
+@pytest.mark.parametrize(
+    "names", [HANDLERS, pytest.param(["grouped/test_stream.py"], marks=pytest.mark.slow)]
+)
+def test_the_gpu_tests_of_handlers_and_transfers_pass(tmp_path, names):
     files = [f"tests/{name}" for name in names]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-qrs", "-p", "tests.support.mock_cuda.plugin", *files],

@@ -72,6 +72,7 @@ def test_each_arrangement_of_threads(rng, shape, axes):
 @pytest.mark.jax_free
 @settings(max_examples=50)
 @given(st.lists(EXTENTS, min_size=1, max_size=10), st.data())
+@slow_on_the_shim
 def test_drawn_shapes(shape, data):
     while prod(shape) > 1 << 19:
         shape.remove(max(shape))

@@ -23,7 +23,7 @@ from tenferro_jax.cuda._direct import stream as direct
 from tenferro_jax.sparse import BlockTensor, Leg, _run
 from tenferro_jax.sparse._run.values import OnStream
 from tests.support import mock_cuda
-from tests.support.backends import eagerly_on_kernels, has_gpu
+from tests.support.backends import eagerly_on_kernels, has_gpu, slow_on_the_shim
 from tests.support.reference import assert_close, random
 
 through_ffi = pytest.mark.skipif(not has_gpu(), reason="needs a GPU or the mock driver")
@@ -95,6 +95,7 @@ def test_a_split_and_a_solver_each_wait_once(rng, stream):
     ],
     ids=str,
 )
+@slow_on_the_shim
 def test_a_split_gives_the_factors_of_a_traced_one(rng, dtype, options):
     if mock_cuda.ACTIVE and dtype != "float64":
         pytest.skip("the shim has run it")

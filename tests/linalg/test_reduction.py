@@ -21,6 +21,7 @@ from tests.support.reference import assert_close, random
 from tests.support.spectra import CHECKS, with_values
 
 SIDE = 400 if has_gpu() else 50
+SANITIZED_SIDE = 70 if has_gpu() else 50  # racecheck takes long on more
 EPS = np.finfo(float).eps
 kinds = pytest.mark.parametrize("kind", ["svd", "eigh"])
 
@@ -143,7 +144,7 @@ def test_a_tall_matrix_beside_others_has_a_qr_first(rng):
 
 @pytest.mark.sanitize
 @kinds
-@pytest.mark.parametrize("side", [7, SIDE])
+@pytest.mark.parametrize("side", [7, SANITIZED_SIDE])
 def test_values_alone_need_no_vectors(rng, kind, side):
     values = tj.linalg.svdvals if kind == "svd" else tj.linalg.eigvalsh
     stack = random(rng, (2, side + 3 * (kind == "svd"), side))
@@ -154,11 +155,14 @@ def test_values_alone_need_no_vectors(rng, kind, side):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("kind", "shape"), [("svd", (SIDE, SIDE + 5)), ("eigh", (SIDE, SIDE))])
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [("svd", (SANITIZED_SIDE, SANITIZED_SIDE + 5)), ("eigh", (SANITIZED_SIDE, SANITIZED_SIDE))],
+)
 @pytest.mark.parametrize("keep", [1, 19])
 def test_a_truncation_finds_only_the_vectors_that_it_keeps(rng, kind, shape, keep):
     split = partial(tj.split, "zab->zak,zkb", method=kind, max_rank=keep)
-    pairs = np.resize([1, -1], SIDE) * (np.arange(SIDE) // 2)
+    pairs = np.resize([1, -1], SANITIZED_SIDE) * (np.arange(SANITIZED_SIDE) // 2)
     stack = np.stack([random(rng, shape), np.eye(*shape) * pairs[:, None]])
     found, expected = by("kernels", split, stack), portably(split, stack)
     assert_close((found.s, found.discarded), (expected.s, expected.discarded), 1e-12)

@@ -10,6 +10,7 @@ import scipy.linalg
 from jax.test_util import check_grads
 
 import tenferro_jax as tj
+from tests.support.backends import slow_on_the_shim
 from tests.support.reference import assert_close, random
 from tests.support.spectra import adjoint, with_values
 
@@ -99,6 +100,7 @@ def test_the_hessian_of_tied_values(outer, differentiate):
 
 
 @pytest.mark.parametrize("absorb", ["right", "both"])
+@slow_on_the_shim
 def test_a_second_derivative_of_the_vectors_of_small_values(rng, absorb):
     def linear(a):
         left, _, right, *_ = split_matrix(a, absorb=absorb)
@@ -110,6 +112,7 @@ def test_a_second_derivative_of_the_vectors_of_small_values(rng, absorb):
     assert not (abs(second) > 1e-2).any()
 
 
+@slow_on_the_shim
 def test_the_hessian_of_the_roots_of_graded_values(rng):
     def linear(a):
         left, _, right, *_ = split_matrix(a, absorb="both")
@@ -151,6 +154,7 @@ SMOOTH = {
 
 
 @pytest.mark.parametrize("name", SMOOTH)
+@slow_on_the_shim
 def test_a_smooth_loss_is_exact_at_ties_and_zeros(rng, name):
     basis = np.linalg.qr(random(rng, (6, 6)))[0]
     a = basis * [3, 2, 2, 1, 0, 0] @ basis.T
@@ -202,6 +206,7 @@ def test_a_polynomial_fit_in_single_precision(increasing):
     assert np.abs(found - expected).max() < 1e-3 * np.abs(expected).max()
 
 
+@slow_on_the_shim
 def test_a_gradient_may_be_transposed_again(rng):
     """As an iterative solver does with the map that it is given."""
     a, f = np.diag([2.0, 2, 1]), partial(_product, max_rank=2, absorb="both")
@@ -211,6 +216,7 @@ def test_a_gradient_may_be_transposed_again(rng):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@slow_on_the_shim
 def test_with_broadening_derivatives_are_finite(rng, dtype):
     def loss(a):
         options = {"max_rank": 3, "absorb": "both", "normalize": True, "broadening": 1e-12}
@@ -231,6 +237,7 @@ def test_broadening_is_relative_to_the_largest_value():
     assert jax.grad(entry)(np.diag([4.0, 5]))[0, 1] == pytest.approx(expected, 1e-12)
 
 
+@slow_on_the_shim
 def test_little_broadening_changes_a_truncation_little(rng):
     def loss(a, broadening):
         result = split_matrix(a, max_rank=2, absorb="left", normalize=True, broadening=broadening)
@@ -252,6 +259,7 @@ def test_polar_is_scipys(rng, run, shape):
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (3, 4)])
+@slow_on_the_shim
 def test_polar_is_exact_at_ties_and_nan_at_a_zero(rng, shape):
     check_grads(jax.jit(tj.linalg.polar), [with_values(rng, shape, [2, 2, 2], "complex128")], 1)
     singular = with_values(rng, shape, [2, 1, 0])
@@ -269,6 +277,7 @@ def test_a_complex_function_that_closes_over_a_tracer(rng):
     check_grads(jax.jit(evolution), [random(rng, (2, 3, 3)), 0.7], 2)
 
 
+@slow_on_the_shim
 def test_a_function_that_mixes_the_values_is_exact_or_nan():
     def entry(a):
         return tj.linalg.hermitian_function(a, jax.nn.softmax)[0, 1]

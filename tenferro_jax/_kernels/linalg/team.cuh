@@ -92,7 +92,7 @@ struct BlockSum {
 template <class P, class T = typename P::Working>
 struct Member {
   static constexpr u32 kThreads = P::kThreads, kWarps = kThreads / 32;
-  static constexpr u32 kAbreast = sizeof(T) > 8 ? 2 : 4;  // Columns in a pass, as registers allow.
+  static constexpr u32 kAbreast = kIsComplex<T> ? 2 : 4;  // Columns in a pass, as registers allow.
 
   struct alignas(16) Scratch {
     BlockSum<kThreads, RealOf<T>> tail, overlap;

@@ -84,7 +84,9 @@ def kept_counts(
     dropped, is_out = magnitudes[bond:], np.False_
     if list(caps) != list(sides):
         is_out = xp.asarray(positions >= (starts + caps).repeat(sides))[order]
-        is_out = is_out | _from_a_parted_multiplet(is_out, magnitudes, tolerances.multiplet)
+        is_parted = _from_a_parted_multiplet(is_out, magnitudes, tolerances.multiplet)
+        may_go = xp.cumsum(~is_out) > (0 if tolerances.min_rank is None else tolerances.min_rank)
+        is_out = is_out | (is_parted & may_go)
         last = xp.argsort(is_out, stable=True)
         order, magnitudes, is_out = order[last], magnitudes[last], is_out[last]
         candidates = xp.where(is_out, 0, magnitudes)

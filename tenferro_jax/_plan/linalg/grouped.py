@@ -147,7 +147,8 @@ def plan_group(
     heights = group.padded_sides[: 1 + (kind == "svd")]
     staged = int(heights[heights <= most_staged_rows(group.itemsize, target)].max(initial=0))
     moved, product = 2 * batch * group.elements * dtype.itemsize, batch * group.product_flops(dtype)
-    is_crowded = batch > 1 and batch * len(tables["panels"]) > 2 * target.multiprocessors
+    is_stack = len(stacks) == 1 and batch > 1
+    is_crowded = is_stack and batch * len(tables["panels"]) > 2 * target.multiprocessors
     rounds, steps = divide_rounds(int(group.order.max())), []
 
     def add(
