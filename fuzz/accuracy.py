@@ -39,6 +39,15 @@ def _excess(residual: np.ndarray, dropped: np.ndarray, bound: float) -> float:
     return excess if excess <= bound else np.linalg.norm(residual, 2) - dropped.max(initial=0)
 
 
+def _shortened(a: np.ndarray) -> np.ndarray:
+    """With the same values. LAPACK's own long sums of equal terms would exceed the bound."""
+    tall = a if len(a) >= a.shape[1] else a.T
+    count = len(tall) // max(256, 4 * tall.shape[1])
+    if count < 2:
+        return a
+    return _shortened(np.vstack([np.linalg.qr(x, mode="r") for x in np.array_split(tall, count)]))
+
+
 def _qr_errors(a: np.ndarray, q: np.ndarray, r: np.ndarray, fine: float, coarse: float) -> Errors:
     residual = a - q @ r
     # The longest column is a lower bound on the largest value, and costs no SVD.
@@ -54,7 +63,7 @@ def _spectral_errors(
 ) -> Errors:
     if kind == "eigh":
         a = (a + a.conj().T) / 2
-    expected = np.linalg.svd(a, compute_uv=False, hermitian=kind == "eigh")
+    expected = np.linalg.svd(_shortened(a), compute_uv=False, hermitian=kind == "eigh")
     if len(factors) == 2:
         (s, u), vh = factors, factors[1].conj().T
         yield "disorder", np.max(s[:-1] - s[1:], initial=0), 0

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import tenferro_jax as tj
 from tenferro_jax import krylov, sparse
@@ -217,6 +218,15 @@ def test_what_the_stream_does_not_take_is_traced(rng):
     assert not is_on_stream(x.astype("int32").T)
     stack = jax.vmap(lambda factor: factor * x)(jnp.arange(2.0))
     assert_close(np.asarray((-stack * 2).data), np.outer([0, -2], x.data), 0)
+
+
+def test_a_result_may_first_reach_jax_inside_shard_map(rng):
+    x, mesh = matrix(rng, [2, 13], [11, 1]), jax.make_mesh((1,), ("x",), (AxisType.Auto,))
+    negated, spec = -x, jax.P("x")
+    scaled = jax.shard_map(
+        lambda y: (y[0] * negated).data, mesh=mesh, in_specs=spec, out_specs=spec
+    )
+    assert_close(np.asarray(jax.jit(scaled)(np.full(1, 2.0))), -2 * np.asarray(x.data), 0)
 
 
 @through_ffi

@@ -11,11 +11,13 @@ from scipy.linalg import block_diag
 import tenferro_jax as tj
 from fuzz.architectures import planning_for
 from fuzz.matrices import glued_wilkinson
+from tenferro_jax._ops.linalg.tree import tree_of_qrs
 from tenferro_jax._plan.linalg import teams
+from tenferro_jax._plan.linalg.library import TreeOfQrs
 from tenferro_jax._plan.linalg.problem import Stack
 from tenferro_jax._plan.linalg.workspace import Padded
 from tenferro_jax._runtime.device import current_target
-from tests.support.backends import eagerly_on_kernels, has_gpu, portably
+from tests.support.backends import eagerly_on_kernels, has_gpu, on_kernels, portably
 from tests.support.methods import by, forcing
 from tests.support.reference import assert_close, random
 from tests.support.spectra import CHECKS, with_values
@@ -167,6 +169,14 @@ def test_a_truncation_finds_only_the_vectors_that_it_keeps(rng, kind, shape, kee
     found, expected = by("kernels", split, stack), portably(split, stack)
     assert_close((found.s, found.discarded), (expected.s, expected.discarded), 1e-12)
     assert_close((found.left[0], found.right[0]), (expected.left[0], expected.right[0]), 1e-9)
+
+
+def test_a_tree_whose_leaves_go_to_the_library_keeps_q_orthonormal():
+    """The library's input gets noise, which would reach any rows that were only padding."""
+    stack = Stack("qr", 1, 1501, 3, np.dtype(float))
+    with forcing("library"):
+        q, _ = on_kernels(partial(tree_of_qrs, TreeOfQrs(stack, 2)), np.zeros(stack.shape))
+    assert_close(q[0].T @ q[0], np.eye(3), 1e-14)
 
 
 @pytest.mark.parametrize(

@@ -11,15 +11,17 @@ from tenferro_jax._plan.linalg.library import TreeOfQrs
 
 
 def tree_of_qrs(tree: TreeOfQrs, a: jax.Array) -> Sequence[jax.Array]:
-    """The leaves' triangles form the root, which may be a tree in turn."""
+    """The leaves' triangles form the root, with the rows left over. It may be a tree in turn."""
     stack = tree.stack
     batch, side, is_wide = stack.batch, stack.shorter, stack.rows < stack.columns
     a = adjoint(a.reshape(stack.shape)) if is_wide else a.reshape(stack.shape)
-    a = jnp.pad(a, [(0, 0), (0, tree.count * tree.leaf_rows - stack.longer), (0, 0)])
+    in_leaves, in_triangles = tree.count * tree.leaf_rows, tree.count * side
 
-    q, r = decompose("qr", [a.reshape(batch, -1, tree.leaf_rows, side)])[0]
-    first, *others = decompose(stack.kind, [r.reshape(batch, -1, side)])[0]
-    u = times(q, first.reshape(r.shape)).reshape(batch, -1, side)[:, : stack.longer]
+    q, r = decompose("qr", [a[:, :in_leaves].reshape(batch, -1, tree.leaf_rows, side)])[0]
+    root = jnp.concatenate([r.reshape(batch, -1, side), a[:, in_leaves:]], 1)
+    first, *others = decompose(stack.kind, [root])[0]
+    joined = times(q, first[:, :in_triangles].reshape(r.shape))
+    u = jnp.concatenate([joined.reshape(batch, -1, side), first[:, in_triangles:]], 1)
     if stack.kind == "qr":
         return u, *others
     s, vh = others

@@ -100,13 +100,13 @@ class LayeredGram(LibraryMethod):
 
 @dataclass(frozen=True)
 class TreeOfQrs(LibraryMethod):
-    """A QR or an SVD, from the QRs of `count` equal leaves. Zeros fill up the last."""
+    """A QR or an SVD, from the QRs of `count` equal leaves. The root has the rows left over."""
 
     count: int
 
     @property
     def leaf_rows(self) -> int:
-        return ceil_div(self.stack.longer, self.count)
+        return self.stack.longer // self.count
 
     @property
     def leaves(self) -> Stack:
@@ -115,7 +115,8 @@ class TreeOfQrs(LibraryMethod):
 
     @property
     def root(self) -> Stack:
-        return self.stack._replace(rows=self.count * self.stack.shorter, columns=self.stack.shorter)
+        rows = self.count * self.stack.shorter + self.stack.longer % self.count
+        return self.stack._replace(rows=rows, columns=self.stack.shorter)
 
     @property
     def strategy(self) -> str:

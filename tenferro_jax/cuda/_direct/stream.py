@@ -54,7 +54,8 @@ class DirectStream:
     def export(self, x: StreamArray, shapes: Shapes, start: int = 0) -> list[jax.Array]:
         """Copies of consecutive pieces of `x`, as new JAX arrays."""
         if not any(map(prod, shapes)):
-            return jax.device_put([np.empty(shape, x.dtype) for shape in shapes])
+            with jax.enable_x64(True):
+                return jax.device_put([np.empty(shape, x.dtype) for shape in shapes])
         arrays = self.link.exported(x.address + start * x.dtype.itemsize, shapes, x.dtype)
         x.check()
         return arrays

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from itertools import accumulate
 from math import prod
@@ -141,8 +142,9 @@ class OnStream(_Result):
     def pieces(self, shapes: Sequence[Shape], start: int = 0) -> list[jax.Array]:
         if not is_under_transform():
             return self._stream.export(self._array, tuple(shapes), start)
-        with jax.core.eval_context():
-            return self._stream.export(self._array, tuple(shapes), start)
+        # Only a new thread is free of the trace's mesh and named axes.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._stream.export, self._array, tuple(shapes), start).result()
 
 
 # Of the scalars that went to JAX, by their ids. A solver multiplies by them next.
