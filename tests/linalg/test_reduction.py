@@ -17,7 +17,13 @@ from tenferro_jax._plan.linalg.library import TreeOfQrs
 from tenferro_jax._plan.linalg.problem import Stack
 from tenferro_jax._plan.linalg.workspace import Padded
 from tenferro_jax._runtime.device import current_target
-from tests.support.backends import eagerly_on_kernels, has_gpu, on_kernels, portably
+from tests.support.backends import (
+    eagerly_on_kernels,
+    has_gpu,
+    on_kernels,
+    portably,
+    slow_on_the_shim,
+)
 from tests.support.methods import by, forcing
 from tests.support.reference import assert_close, random
 from tests.support.spectra import CHECKS, with_values
@@ -65,6 +71,14 @@ def test_entries_that_reach_into_underflow(rng, kind):
     stack += stack.mT
     for a, *ours in zip(stack, *by("kernels", getattr(tj.linalg, kind), stack), strict=True):
         assert (errors(a, *ours) <= 100 * EPS).all()
+
+
+@slow_on_the_shim
+def test_graded_values_that_tie_in_threes(rng):
+    """A root of the secular equation then meets a pole, in about one matrix of a hundred."""
+    values = 4.83 ** -(np.arange(81) // 3)
+    u, v = np.linalg.qr(rng.normal(size=(2, 2000 if has_gpu() else 150, 81, 81)))[0]
+    assert abs(by("kernels", tj.linalg.svdvals, u * values @ v) - values).max() < 1e-14
 
 
 def test_a_diagonal_matrix_gives_its_own_entries(rng):

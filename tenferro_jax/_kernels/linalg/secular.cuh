@@ -80,7 +80,9 @@ struct SecularEquation {
         const double fitted = next * width;
         is_done = fabs(f) <= 8 * kEpsilon * (1 - before.sum + after.sum) ||
                   high - low <= 2 * kEpsilon * high;
-        const bool is_trusted = is_done || step < kTrustedSteps || step % 2;
+        // Nothing checks the last step, and the fit holds only nearby.
+        const bool is_trusted =
+            is_done ? fabs(fitted - t) < t / 8 : step < kTrustedSteps || step % 2;
         if (is_trusted && low < fitted && fitted < high) {
           t = fitted;
         } else if (!is_done) {
