@@ -13,20 +13,39 @@ from opt_einsum import get_symbol
 import tenferro_jax as tj
 from fuzz import reference
 from fuzz.call import Call, Draw, Operand, single
+from tenferro_jax.statevector import Controlled, Phase, Rotations
 
+GATE_KINDS = "small", "dense", "diagonal", "controlled", "rotations", "phase"
+ANGLES = 8  # of a drawn gate
 _PAULIS = {"X": [[0, 1], [1, 0]], "Y": [[0, -1j], [1j, 0]], "Z": [1, -1]}
 
 
-def with_gates(state: Any, gates: Sequence[Any], wires: Sequence[Sequence[int]]) -> Any:
+def with_gates(state: Any, gates: Sequence[Any], wires: Sequence[Any]) -> Any:
     """`apply_gates` in NumPy."""
-    qubits = anp.size(state).bit_length() - 1
-    result, labels = anp.reshape(state, (2,) * qubits), [get_symbol(x) for x in range(qubits)]
     for gate, own in zip(gates, wires, strict=True):
-        inputs = "".join(labels[wire] for wire in own)
-        outputs = "" if anp.ndim(gate) == 1 else "".join(get_symbol(qubits + x) for x in own)
-        after = "".join(labels).translate(str.maketrans(inputs, outputs or inputs))
-        tensor = anp.reshape(gate, (2,) * len(outputs + inputs))
-        result = reference.einsum(f"{''.join(labels)},{outputs}{inputs}->{after}", result, tensor)
+        state = _with_gate(state, gate, own)
+    return state
+
+
+def _with_gate(state: Any, gate: Any, wires: Any) -> Any:
+    if isinstance(gate, Controlled):
+        acts = np.ones(anp.shape(state))
+        for wire, value in zip(wires, gate.values, strict=False):
+            acts = _with_gate(acts, np.eye(2)[value], [wire])
+        return acts * _with_gate(state, gate.gate, wires[len(gate.values) :]) + (1 - acts) * state
+    if isinstance(gate, Rotations):
+        for i, term in enumerate(gate.paulis):
+            half = gate.angles[i] / 2
+            state = anp.cos(half) * state - 1j * anp.sin(half) * with_pauli(state, term)
+        return state
+    if isinstance(gate, Phase):
+        return _with_gate(state, anp.exp(-1j * gate.angle * anp.ravel(gate.cost)), wires)
+    qubits = anp.size(state).bit_length() - 1
+    labels, inputs = "".join(map(get_symbol, range(qubits))), "".join(map(get_symbol, wires))
+    outputs = "" if anp.ndim(gate) == 1 else "".join(get_symbol(qubits + x) for x in wires)
+    after = labels.translate(str.maketrans(inputs, outputs or inputs))
+    tensors = anp.reshape(state, (2,) * qubits), anp.reshape(gate, (2,) * len(outputs + inputs))
+    result = reference.einsum(f"{labels},{outputs}{inputs}->{after}", *tensors)
     return anp.reshape(result, anp.shape(state))
 
 
@@ -44,6 +63,15 @@ def marginals(state: Any, wires: Sequence[int]) -> Any:
     return flat if anp.ndim(state) == 1 else anp.reshape(flat, (2,) * len(wires))
 
 
+def density_matrix(state: Any, wires: Sequence[int]) -> Any:
+    qubits = anp.size(state).bit_length() - 1
+    order = [*wires, *(wire for wire in range(qubits) if wire not in wires)]
+    rows = anp.reshape(
+        anp.transpose(anp.reshape(state, (2,) * qubits), order), (1 << len(wires), -1)
+    )
+    return anp.dot(rows, anp.conj(anp.transpose(rows))) / anp.sum(anp.real(rows * anp.conj(rows)))
+
+
 def _state(draw: Draw, dtype: str) -> tuple[Operand, int]:
     qubits = draw.size(draw.scale / 64 if draw.chance(0.8) else 4, draw.scale).bit_length() - 1
     qubits = max(qubits, 1)
@@ -55,27 +83,58 @@ def _some_wires(draw: Draw, qubits: int, count: int) -> list[int]:
     return draw.shuffled(range(qubits))[:count]
 
 
+def _term(draw: Draw, wires: Sequence[int]) -> str:
+    letters = draw.choice(["XYZ", "XYZ", "Z"])
+    count = draw.integer(0, draw.choice([min(len(wires), 3), len(wires)]))
+    return " ".join(f"{draw.choice(letters)}{x}" for x in draw.shuffled(wires)[:count])
+
+
+def some_gate(draw: Draw, free: list[int], kinds: Sequence[str]) -> tuple[Any, list[int] | None]:
+    """A unitary gate as a function of an array module and ANGLES angles, and its wires."""
+    kind, free = draw.choice(kinds), draw.shuffled(free)
+    if kind == "controlled" and len(free) > 1:
+        values = [draw.integer(0, 1) for _ in range(draw.size(1, len(free) - 1))]
+        inner, wires = some_gate(draw, free[len(values) :], GATE_KINDS)
+        controls = free[: len(values)]
+        return lambda xp, x: Controlled(inner(xp, x), values), controls + (wires or [])
+    if kind == "rotations":
+        terms = [_term(draw, free) for _ in range(draw.integer(1, 3))]
+        return lambda xp, x: Rotations(terms, x[: len(terms)]), None
+    if kind == "phase":
+        wires = free[: draw.integer(1, len(free))]
+        cost, scales = draw.rng.standard_normal(1 << len(wires)), draw.chance(0.3)
+        return lambda xp, x: Phase(cost * x[1] if scales else cost, x[0]), wires
+    wires = free[: draw.choice([1, 1, 2, 2, 2] if kind == "small" else [0, 1, 2, 2, 3, 3, 4, 5])]
+    side = 1 << len(wires)
+    fixed = np.linalg.qr(draw.rng.standard_normal((side, 2 * side)).view(complex)).Q
+    fixed = np.ones(side) if kind == "diagonal" or draw.chance(0.2) else fixed
+    return lambda xp, x: fixed * xp.exp(1j * x[np.arange(side) % ANGLES]), wires
+
+
 def circuit(draw: Draw, dtype: str) -> Call:
-    """Each gate is a fixed unitary times phases, whose angles are the second operand."""
+    """The second operand has the angles of each gate in each layer."""
     state, qubits = _state(draw, dtype)
-    widths = [1, 1, 2, 2, 2, *[3] * draw.chance(0.3)]
-    wires = [_some_wires(draw, qubits, draw.choice(widths)) for _ in range(draw.size(1, 40))]
-    fixed = []
-    for own in wires:
-        normal = draw.rng.standard_normal((1 << len(own), 2 << len(own))).view(complex)
-        fixed.append(np.linalg.qr(normal).Q if draw.chance(0.8) else np.ones(1 << len(own)))
-    unitary = draw.chance(0.7)
+    kinds = draw.choice([GATE_KINDS, GATE_KINDS, ["small"], ["small", draw.choice(GATE_KINDS)]])
+    layers = draw.choice([1, 1, 1, 2, 3])
+    drawn = [some_gate(draw, list(range(qubits)), kinds) for _ in range(draw.size(1, 40 // layers))]
+    wires, unitary = [own for _, own in drawn], draw.chance(0.7)
 
-    def program(xp: Any, apply: Any, state: Any, angles: Any) -> Any:
-        phases = xp.exp(1j * angles)
-        return apply(state, [x * phases[i, : len(x)] for i, x in enumerate(fixed)], wires)
+    def gates(xp: Any, angles: Any) -> list[Any]:
+        return [gate(xp, angles[i]) for i, (gate, _) in enumerate(drawn)]
 
-    return single(
-        f"statevector.apply_gates {wires} {unitary=}",
-        [state, Operand((len(wires), 8), np.finfo(dtype).dtype.name, bounds=(-2, 2))],
-        partial(program, jnp, partial(tj.statevector.apply_gates, unitary=unitary)),
-        partial(program, anp, with_gates),
-    )
+    def run(state: Any, angles: Any) -> Any:
+        if layers == 1:
+            return tj.statevector.apply_gates(state, gates(jnp, angles[0]), wires, unitary=unitary)
+        return tj.statevector.apply_layers(state, lambda x: (gates(jnp, x), wires), angles)
+
+    def expected(state: Any, angles: Any) -> Any:
+        for layer in range(layers):
+            state = with_gates(state, gates(anp, angles[layer]), wires)
+        return state
+
+    angles = Operand((layers, len(drawn), ANGLES), np.finfo(dtype).dtype.name, bounds=(-2, 2))
+    text = f"statevector.circuit {kinds} {wires} {layers=} {unitary=}"
+    return single(text, [state, angles], run, expected)
 
 
 def paulis(draw: Draw, dtype: str) -> Call:
@@ -102,6 +161,10 @@ def readout(draw: Draw, dtype: str) -> Call:
     state, qubits = _state(draw, dtype)
     state = state._replace(is_generic=True)  # another op's result may be zero
     wires = _some_wires(draw, qubits, draw.choice([qubits, draw.integer(1, qubits)]))
+    if draw.chance(0.25):
+        run = partial(tj.statevector.reduced_density_matrix, wires=wires[:4])
+        text = f"statevector.reduced_density_matrix {wires[:4]}"
+        return single(text, [state], run, partial(density_matrix, wires=wires[:4]))
     if draw.chance(0.6):
         run = partial(tj.statevector.probabilities, wires=wires)
         text = f"statevector.probabilities {wires}"

@@ -7,7 +7,7 @@ from tenferro_jax._plan.statevector.passes import PassKernel, line_bits
 from tenferro_jax._scalar import real_dtype
 
 _READ, _WRITTEN = "const P::Amplitude*", "P::Amplitude*"
-_GATES = {"entries": "const GateEntry*", "matrices": _READ}
+_GATES = {"entries": "const GateEntry*", "values": _READ, "costs": "const P::Real*"}
 _TERMS = {"entries": "const TermEntry*"}
 _SUMS = {"sums": "P::Real*", "partials": "double*"}
 
@@ -47,10 +47,12 @@ def pass_launch(kernel: PassKernel) -> Launch:
         "kSharedBytes": kernel.shared_bytes,
         "kConjugate": kernel.conjugate,
         "kHermitian": kernel.is_hermitian,
+        "kOnlyPairs": kernel.only_pairs,
         "Amplitude": c_type(states.dtype),
         "Real": c_type(real_dtype(states.dtype)),
     }
-    last = {"counters": "u32*", "division": "Division", "member_count": "u32"}
+    sizes = {"strides": "Strides"} if "costs" in buffers else {"term_count": "u64"}
+    last = {"counters": "u32*", "division": "Division", **sizes}
     carve_out = target.carve_out(kernel.blocks_per_sm, kernel.shared_bytes)
     return instantiate(
         f"statevector/{header}.cuh",
@@ -63,6 +65,6 @@ def pass_launch(kernel: PassKernel) -> Launch:
         carve_out=100 * carve_out // target.shared_per_sm,
         constants=(
             struct.pack("QII", states.tiles, states.count, kernel.parts),
-            struct.pack("I", kernel.member_count),
+            struct.pack(f"{len(kernel.sizes)}Q", *kernel.sizes),
         ),
     )

@@ -100,6 +100,11 @@ DECOMPOSITION_CALLS: dict[str, Callable[[Any, Any], Any]] = {
 # Likewise for the ops on a state, which is here the 2 x 2 corner of the first matrix.
 STATE_CALLS: dict[str, Callable[[Any, Any], Any]] = {
     "statevector.apply_gates": lambda x, y: circuit.apply_gates(x[:2, :2], [y[:2, :2]], [1]),
+    "statevector.apply_layers": lambda x, y: circuit.apply_layers(
+        x[:2, :2], lambda gate: ([gate], [1]), y[None, :2, :2]
+    ),
+    "statevector.measure": lambda x, y: readout.measure(jax.random.key(0), x[:2, :2], [1])[1],
+    "statevector.reduced_density_matrix": lambda x, y: readout.reduced_density_matrix(x[:2, :2], 1),
     "statevector.expectation": lambda x, y: paulis.expectation(x[:2, :2], ["X0 Y1"]),
     "statevector.apply_paulis": lambda x, y: paulis.apply_paulis(x[:2, :2], ["Y1"], y[0, :1]),
     "statevector.probabilities": lambda x, y: readout.probabilities(x[:2, :2], [1]),

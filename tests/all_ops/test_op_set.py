@@ -101,6 +101,9 @@ def test_every_public_op_has_a_sample_call():
         "linalg",
         "sparse",
         "statevector",
+        "statevector.Controlled",
+        "statevector.Phase",
+        "statevector.Rotations",
     }
 
 

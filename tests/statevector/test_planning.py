@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from tenferro_jax._codegen import launch_of
 from tenferro_jax._plan.statevector import gates, paulis
-from tenferro_jax._plan.statevector.fusing import GateWires, fuse_gates
+from tenferro_jax._plan.statevector.fusing import fuse_gates, merge_diagonals
+from tenferro_jax._plan.statevector.records import Gate, Kind, mask_of
+from tenferro_jax._plan.statevector.schedule import entry_count, schedule
 from tenferro_jax._plan.statevector.passes import tiled
 from tenferro_jax._plan.target import TARGETS
 from tenferro_jax._runtime.compiler import compile_source
@@ -23,34 +25,62 @@ QUBITS = 18
 STATES = tiled(1, QUBITS, np.dtype("complex64"), tile_bytes=8 << 9)
 
 
-def circuits(least, most):
-    wires = st.lists(st.integers(0, QUBITS - 1), min_size=least, max_size=most, unique=True)
-    return st.lists(st.builds(GateWires, wires.map(tuple), st.booleans()), max_size=40)
+@st.composite
+def some_gate(draw):
+    kind = draw(st.sampled_from([Kind.DENSE, Kind.DIAGONAL, Kind.ROTATION, Kind.PHASE]))
+    wires = draw(st.permutations(range(QUBITS)))
+    width = draw(st.integers(1, 4 if kind <= Kind.DIAGONAL else QUBITS - 2))
+    controls = tuple((wire, 1) for wire in wires[width : width + draw(st.integers(0, 2))])
+    letters = "X" + draw(st.text("XYZ", min_size=width - 1, max_size=width - 1))
+    return Gate(kind, tuple(wires[:width]), controls, letters * (kind == Kind.ROTATION))
+
+
+CIRCUITS = st.lists(some_gate(), max_size=30)
 
 
 def assert_equivalent(order, circuit):
-    """Gates change places only if they share no wire or are both diagonal."""
+    """Gates change places only if neither changes a wire of the other."""
     assert sorted(order) == list(range(len(circuit)))
     for a, b in ((circuit[i], circuit[j]) for i, j in combinations(order, 2) if i > j):
-        assert (a.is_diagonal and b.is_diagonal) or not set(a.wires) & set(b.wires)
+        assert not set(a.mixed) & set(b.all_wires) and not set(b.mixed) & set(a.all_wires)
 
 
-@settings(max_examples=25)
-@given(circuits(0, 3))
-def test_fusing_keeps_the_order_on_each_wire(circuit):
-    fused = fuse_gates(circuit, QUBITS)
-    assert_equivalent([i for gate in fused for i in gate.members], circuit)
-    assert all(set(circuit[i].wires) <= set(gate.wires) for gate in fused for i in gate.members)
+def is_in_span(mask, basis):
+    return mask == reduce(xor, (x for x in basis if mask >> x.bit_length() - 1 & 1), 0)
 
 
-@settings(max_examples=25)
-@given(circuits(2, 2))
-def test_each_gate_lies_in_its_passs_tile(circuit):
-    passes = list(gates.schedule(circuit, STATES, most=5))
+@pytest.mark.parametrize("group", [fuse_gates, merge_diagonals])
+@settings(max_examples=15)
+@given(CIRCUITS)
+def test_fusing_and_merging_keep_the_order_on_each_wire(group, circuit):
+    groups = group(circuit, QUBITS)
+    assert_equivalent([i for x in groups for i in x.members], circuit)
+    for wires, members in groups:
+        assert all(set(circuit[i].all_wires) <= set(wires) for i in members if wires)
+
+
+@settings(max_examples=15)
+@given(CIRCUITS)
+def test_each_gate_maps_its_passs_tiles_to_themselves(circuit):
+    passes = list(schedule(circuit, STATES, most=18))
     assert_equivalent([i for _, members in passes for i in members], circuit)
     for basis, members in passes:
-        assert len(basis) == 9 and basis[:4] == [1, 2, 4, 8] and 0 < len(members) <= 5
-        assert {1 << QUBITS - 1 - x for i in members for x in circuit[i].wires} <= set(basis)
+        own = [circuit[i] for i in members]
+        assert len(basis) == 9 and basis[:4] == [1, 2, 4, 8]
+        assert 0 < sum(map(entry_count, own)) <= 18
+        for gate in own:
+            moves = [gate.mixed] if gate.letters else [[wire] for wire in gate.mixed]
+            assert all(is_in_span(mask_of(wires, QUBITS), basis) for wires in moves)
+
+
+def test_controls_and_signs_take_no_room_in_a_tile():
+    everywhere = tuple(range(QUBITS))
+    circuit = [
+        Gate(Kind.DENSE, (0,), tuple((wire, 1) for wire in everywhere[1:])),
+        Gate(Kind.PHASE, everywhere),
+        Gate(Kind.ROTATION, everywhere, letters="X" + "Z" * (QUBITS - 1)),
+    ]
+    assert len(list(schedule(circuit * 5, STATES, most=32))) == 1
 
 
 @settings(max_examples=25)
@@ -60,21 +90,23 @@ def test_each_term_maps_its_passs_tiles_to_themselves(flips):
     assert sorted(i for _, members in passes for i in members) == list(range(len(flips)))
     assert len(passes) <= -(-len(flips) // 5)
     for basis, members in passes:
-        for mask in (flips[i] for i in members):
-            assert mask == reduce(xor, (x for x in basis if mask >> x.bit_length() - 1 & 1), 0)
+        assert all(is_in_span(flips[i], basis) for i in members)
 
 
 def test_one_wire_gates_join_their_neighbours():
-    layer = [GateWires((wire,), False) for wire in range(8)]
-    pairs = [GateWires((wire, wire + 1), True) for wire in range(7)]
+    layer = [Gate(Kind.DENSE, (wire,)) for wire in range(8)]
+    pairs = [Gate(Kind.DIAGONAL, (wire, wire + 1)) for wire in range(7)]
     assert [len(fuse_gates(x, 8)) for x in (layer * 3, layer + pairs + layer)] == [4, 7]
 
 
 def kernels(target, qubits, dtype):
-    sizes, pair = (1, qubits, np.dtype(dtype), target), (GateWires((0, 1), False),)
+    sizes = 1, qubits, np.dtype(dtype), target
     plans = (
-        gates.plan_gates(pair, *sizes),
-        gates.plan_undoing(pair, *sizes),
+        *(
+            planner((Gate(Kind.DENSE, wires),), *sizes[:3], gates.Strides(0, 0, 16), target)
+            for wires in ((0, 1), (0,))
+            for planner in (gates.plan_gates, gates.plan_undoing)
+        ),
         paulis.plan_overlaps(1, *sizes, has_bras=True, conjugate=True),
         paulis.plan_overlaps(1, *sizes, has_bras=False, conjugate=True),
         paulis.plan_sum(1, *sizes, conjugate=False),
@@ -94,7 +126,9 @@ def test_every_architecture_has_room_for_every_kernel(dtype):
 def test_no_kernel_uses_local_memory(capability, qubits, dtype):
     for kernel in kernels(TARGETS[capability], qubits, dtype):
         compiled = compile_source(launch_of(kernel).source, f"sm_{capability}")
-        assert " 0 bytes stack frame" in compiled.log and not compiled.spills
+        has_sines = kernel.function.endswith("gates") and not kernel.only_pairs
+        frame = int(re.search(r"(\d+) bytes stack frame", compiled.log)[1])
+        assert frame <= 40 * has_sines and not compiled.spills  # `sincos` reduces huge angles there
         if capability == 90:  # more would halve the blocks on a multiprocessor
             assert (
                 int(re.search(r"Used (\d+) registers", compiled.log)[1]) <= kernel.states.registers

@@ -114,3 +114,24 @@ def test_the_gradient_of_a_probability_does_not_depend_on_the_norm(run, norm):
 
 def test_one_infinite_amplitude_makes_every_probability_nan(run):
     assert np.isnan(run(probabilities, np.array([np.inf, 1, 1, 0], "complex64"))).all()
+
+
+@pytest.mark.parametrize("scale", [1.0, *slow(1e-30)])
+def test_a_reduced_density_matrix_is_of_the_normalised_state(rng, scale):
+    state = random_state(rng, 4, "complex64")
+    found = tj.statevector.reduced_density_matrix(state * np.float32(scale), [3, 0])
+    assert_near(found, density_matrix(state, [3, 0]), 1e-5)
+
+
+def test_a_measurement_collapses_the_state_onto_the_sampled_bits(rng):
+    state, keys = 3 * random_state(rng, 3).reshape(2, 2, 2), jax.random.split(jax.random.key(0), 8)
+    measure = jax.jit(jax.vmap(partial(tj.statevector.measure, wires=[2, 0]), (0, None)))
+    bits, collapsed = measure(keys, state)
+    sampled = jax.vmap(lambda key: tj.statevector.sample(key, state, 1, [2, 0])[0])(keys)
+    assert (bits == sampled).all() and len(np.unique(bits, axis=0)) > 1
+    for (last, first), found in zip(np.asarray(bits), collapsed, strict=True):
+        expected = np.zeros_like(state)
+        expected[first, :, last] = state[first, :, last]
+        assert_near(found, expected / np.linalg.norm(expected))
+    bits, collapsed = measure(keys, 0 * state)
+    assert (bits == -1).all() and np.isnan(collapsed).all()

@@ -14,7 +14,8 @@ struct Division {
   u32 states, parts;
 };
 
-// With Ordered, a pass starts when the one before it has finished.
+// With Ordered, a pass starts when the one before it has finished. If a state is then one tile, the
+// block that draws it runs all its passes, so the tile can stay in shared memory.
 template <bool Ordered>
 class Part {
  public:
@@ -27,18 +28,27 @@ class Part {
   TF_INLINE bool advance(u32& ticket) {
     const u32 per_pass = division_.states * division_.parts;
     __syncthreads();
+    if (has_started_ && !stores()) {
+      ++pass_number;
+      return true;
+    }
+    const bool waits = Ordered && !stays();
     if (threadIdx.x == 0) {
-      if (Ordered && has_started_) release_increment(counters_ + 1);
+      if (waits && has_started_) release_increment(counters_ + 1);
       const u32 drawn = ticket = atomicAdd(counters_, 1u), pass = drawn / per_pass;
-      if (Ordered && pass < table_[0]) acquire_wait(counters_ + 1, pass * per_pass);
+      if (waits && pass < table_[0]) acquire_wait(counters_ + 1, pass * per_pass);
     }
     __syncthreads();
     has_started_ = true;
     pass_number = ticket / per_pass;
     state = ticket % per_pass / division_.parts;
     number = ticket % division_.parts;
-    return pass_number < table_[0];
+    return pass_number < (stays() ? 1 : table_[0]);
   }
+
+  // Whether this pass must read its tiles from memory, and write them back.
+  TF_INLINE bool loads() const { return !stays() || pass_number == 0; }
+  TF_INLINE bool stores() const { return !stays() || pass_number + 1 == table_[0]; }
 
   TF_INLINE const Pass& pass() const {
     return reinterpret_cast<const Pass*>(table_ + 1)[pass_number];
@@ -53,6 +63,8 @@ class Part {
   u32 pass_number, state, number;
 
  private:
+  TF_INLINE bool stays() const { return Ordered && division_.tiles == 1; }
+
   const u64* const table_;
   u32* const counters_;
   const Division division_;

@@ -12,8 +12,6 @@ struct TermEntry {
   u64 flips, signs, scheduled;
 };
 
-TF_INLINE bool parity(u64 bits) { return __popc(bits ^ bits >> 32) & 1; }
-
 // A term in shared memory, as it acts within a tile.
 template <class P>
 struct alignas(16) StagedTerm {

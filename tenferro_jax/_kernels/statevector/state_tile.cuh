@@ -1,7 +1,7 @@
 // A tile of a state vector: the amplitudes whose indices differ by an XOR of some basis vectors.
 //
-// For gates the basis vectors are single bits, and for Pauli terms they are the flipped bits. The
-// lowest bits are always among them, so that memory is accessed in whole cache lines.
+// For dense gates the basis vectors are single bits, and for Pauli terms they are the flipped bits.
+// The lowest bits are always among them, so that memory is accessed in whole cache lines.
 #pragma once
 
 #include "core/scalar.cuh"
@@ -15,6 +15,8 @@ struct Pass {
   u32 first, count;
 };
 
+TF_INLINE bool parity(u64 bits) { return __popc(bits ^ bits >> 32) & 1; }
+
 // A state of fewer than P::kTileBits qubits fills the start of its tile, and the rest is zero.
 template <class P>
 class StateTile {
@@ -22,12 +24,16 @@ class StateTile {
   using T = typename P::Amplitude;
   static constexpr u32 kSize = 1u << P::kTileBits, kPerThread = kSize / P::kThreads;
 
-  // Tiles are numbered through all the states of a batch.
-  TF_INLINE StateTile(const Pass& pass, u64 number) : first_(number) {
+  // The index of a tile's first element. Tiles are numbered through all the states of a batch.
+  static TF_INLINE u64 origin(const Pass& pass, u64 number) {
     for (u64 pivots = pass.pivots; pivots; pivots &= pivots - 1) {
       const u64 below = (pivots & -pivots) - 1;
-      first_ = (first_ & below) | (first_ & ~below) << 1;
+      number = (number & below) | (number & ~below) << 1;
     }
+    return number;
+  }
+
+  TF_INLINE StateTile(const Pass& pass, u64 number) : first_(origin(pass, number)) {
     const u32 thread = unhoisted_thread_index();
 #pragma unroll
     for (u32 bit = 0; bit < P::kThreadBits; ++bit) {

@@ -31,14 +31,14 @@ def any_sharded(arrays: Sequence[Any]) -> bool:
     return any(is_sharded(jax.typeof(array)) for array in arrays)
 
 
-def _mesh_axes(aval: Any) -> list[MeshAxes]:
+def mesh_axes(aval: Any) -> list[MeshAxes]:
     """Those that split each axis of an array."""
     entries = [x if isinstance(x, tuple) else (x,) for x in aval.sharding.spec.partitions]
     return [() if x == (None,) else x for x in entries] + [()] * (aval.ndim - len(entries))
 
 
 def split_labels(array: Any, term: AnyLabels) -> list[Any]:
-    return [label for label, axes in zip(term, _mesh_axes(jax.typeof(array)), strict=True) if axes]
+    return [label for label, axes in zip(term, mesh_axes(jax.typeof(array)), strict=True) if axes]
 
 
 class Placement:
@@ -55,7 +55,7 @@ class Placement:
         diagonal = {x for term in (*terms, out) for x in term if list(term).count(x) > 1}
         self._axes: dict[Hashable, MeshAxes] = {}
         for aval, term in sorted(zip(avals, terms, strict=True), key=lambda pair: -pair[0].size):
-            for label, axes in zip(term, _mesh_axes(aval), strict=False):
+            for label, axes in zip(term, mesh_axes(aval), strict=False):
                 is_free = all(axis not in taken for axis in axes for taken in self._axes.values())
                 if axes and is_free and label not in diagonal:
                     self._axes.setdefault(label, axes)
@@ -81,7 +81,7 @@ class Placement:
         return sum(
             prod(self.shard_extents(term, x.shape)) * x.dtype.itemsize
             for x, term in zip(self._operands, self._terms, strict=True)
-            if _mesh_axes(jax.typeof(x)) != [self._axes.get(label, ()) for label in term]
+            if mesh_axes(jax.typeof(x)) != [self._axes.get(label, ()) for label in term]
         )
 
     def run(self, on_shards: Callable[..., jax.Array]) -> jax.Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from tenferro_jax._ops.core.primitive import Op, bind, define, define_batching, is_zero
+from tenferro_jax._ops.core.sharding import Placement, any_sharded
 from tenferro_jax._ops.elementwise.primitive import batch_at_front
 from tenferro_jax._plan.elementwise.ldexp import plan_ldexp
 
@@ -32,6 +33,9 @@ def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
 
 def ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
     """`x * 2**exponent` for one int32, in place."""
+    if any_sharded([x]):
+        axes = range(x.ndim)
+        return Placement([x, exponent], [axes, ()], axes).run(ldexp)
     return bind(_ldexp_p, x, exponent)
 
 

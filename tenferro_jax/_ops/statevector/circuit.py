@@ -1,38 +1,40 @@
-"""`apply_gates`: checks the gates, fuses the small ones, and applies them in stacks."""
+"""`apply_gates` and `apply_layers`: they cut a circuit into segments, and fuse each one's gates."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import count, groupby, repeat
+from itertools import groupby
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
-from tenferro_jax._ops.core.arguments import flag, numeric
+from tenferro_jax._ops.core.arguments import flag
 from tenferro_jax._ops.core.primitive import whole
-from tenferro_jax._ops.elementwise.ldexp import ldexp, times_power_of_two
-from tenferro_jax._ops.statevector.states import as_batch, as_state, qubits_of, wire_list
-from tenferro_jax._ops.statevector.unitary import apply_circuit, apply_unitary_circuit
-from tenferro_jax._plan.shapes import check_ordered
-from tenferro_jax._plan.statevector.fusing import FusedGate, GateWires, fuse_gates
-from tenferro_jax._plan.tables import starts_of
+from tenferro_jax._ops.elementwise.ldexp import ldexp
+from tenferro_jax._ops.statevector.fused_values import fused
+from tenferro_jax._ops.statevector.listing import Listed, Listing
+from tenferro_jax._ops.statevector.states import amplitude_dtype, as_batch, as_state, qubits_of
+from tenferro_jax._ops.statevector.unitary import Segment, apply_circuit, apply_unitary_circuit
+from tenferro_jax._plan.statevector.records import Kind
 from tenferro_jax._runtime.nested_slices import INLINE
+from tenferro_jax._scalar import real_dtype
 
-_OP = "apply_gates"
 # XLA copies the arithmetic behind each listed gate into the kernel that gathers them, and takes
 # 40 ms to compile each copy. Past so many, a barrier makes it compute them beforehand.
 _MOST_INLINED = 16
-_LEVELS_IN_RANGE = 4  # products of 16 matrices with entries under 1 stay far from overflow
+_LEAST_SHARED = 16  # gates in a row, for them to be worth a launch apart from the mapped ones
 
-_Arrays = list[jax.Array] | jax.Array
+Run = tuple[Listed, ...]
 
 
 def apply_gates(
     state: ArrayLike,
-    gates: Sequence[ArrayLike] | ArrayLike,
-    wires: Sequence[Sequence[int] | int],
+    gates: Sequence[Any] | ArrayLike,
+    wires: Sequence[Sequence[int] | int | None],
     *,
     unitary: bool = False,
 ) -> jax.Array:
@@ -43,137 +45,156 @@ def apply_gates(
             The result is complex, with the state's shape and precision.
         gates: a list of arrays, or one array that stacks them. A gate on k wires has the shape
             `(2**k, 2**k)` or `(2,) * 2 * k`, outputs first, or `(2**k,)` if it is diagonal.
+            A list may also hold `Controlled`, `Rotations` and `Phase`.
         unitary: lets a gradient undo the gates in place of storing states. If they are far from
             unitary the result is still right, but its derivatives by the gates are NaN.
     """
-    state, qubits = as_state(_OP, state)
-    arrays, lists = _arrays(gates), _listed("wires", wires)
-    if not isinstance(arrays, list) and arrays.ndim == 2 and len(arrays) == arrays.shape[1]:
+    op = "apply_gates"
+    state, qubits = as_state(op, state)
+    listing = Listing(op, gates, wires, qubits, amplitude_dtype(state))
+    return _run(state, _computed(listing.arrays), listing.gates, flag(op, "unitary", unitary))
+
+
+def apply_layers(
+    state: ArrayLike, layer: Callable[[Any], tuple[Any, Any]], parameters: Any
+) -> jax.Array:
+    """Applies the `(gates, wires)` of `layer(p)`, for each p along the first axis of `parameters`.
+
+    `parameters` is an array or a pytree of them. `layer` is traced once. Its gates must be unitary,
+    as with `apply_gates(..., unitary=True)`, and a gradient stores no states.
+    """
+    op = "apply_layers"
+    state, qubits = as_state(op, state)
+    if not callable(layer):
+        raise TypeError(f"{op}: layer must be a function that gives (gates, wires), got {layer!r}")
+    shapes = [np.shape(x) for x in jax.tree.leaves(parameters)]
+    if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
         raise ValueError(
-            f"{_OP}: gates is one square array of shape {arrays.shape}, which could be a matrix or "
-            "a stack of diagonal gates. To apply a matrix H to wires 0 and 1 in turn, write "
-            "[H, H], [0, 1]; to both at once, [H], [(0, 1)]; for diagonal gates, list(gates)."
+            f"{op}: parameters must be arrays whose first axes all count the layers, "
+            f"got the shapes {shapes}"
         )
-    if len(arrays) != len(lists):
-        raise ValueError(
-            f"{_OP}: wires must have an entry for each of the {len(arrays)} gates, "
-            f"got {len(lists)}. For a single gate, write [gate], [wires]."
-        )
-    shapes = [x.shape for x in arrays] if isinstance(arrays, list) else repeat(arrays.shape[1:])
-    described = tuple(
-        _described(i, shape, wire_list(_OP, f"wires[{i}]", own, qubits))
-        for i, (shape, own) in enumerate(zip(shapes, lists, strict=False))
-    )
-    return _apply(state, arrays, described, flag(_OP, "unitary", unitary))
+    one_layer: list[Listed] = []
+
+    def arrays_of(own: Any) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
+        """Those that differ between the layers, and the others, which must not be stacked."""
+        result = layer(own)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"{op}: layer must return (gates, wires), got {type(result).__name__}")
+        listing = Listing(op, result[0], result[1], qubits, amplitude_dtype(state))
+        one_layer.extend(listing.gates)
+        varies = _mapped_by_each_vmap([*listing.arrays, jax.tree.leaves(own)[0]])[0]
+        varying = {i: x for i, x in enumerate(listing.arrays) if varies[i]}
+        return varying, {i: x for i, x in enumerate(listing.arrays) if not varies[i]}
+
+    stacked, fixed = jax.vmap(arrays_of, out_axes=(0, None))(jax.tree.map(whole, parameters))
+    layers = shapes[0][0]
+    steps: dict[int | None, int] = {i: x.size // max(layers, 1) for i, x in stacked.items()}
+
+    def in_layer(number: int, listed: Listed) -> Listed:
+        start = listed.gate.start + number * steps.get(listed.array, 0)
+        cost = number * steps.get(listed.cost_array, 0)
+        return listed._replace(gate=listed.gate._replace(start=start, cost=cost))
+
+    gates = [in_layer(number, listed) for number in range(layers) for listed in one_layer]
+    return _run(state, _computed([x for _, x in sorted((stacked | fixed).items())]), gates, True)
 
 
-def _arrays(gates: Any) -> _Arrays:
-    """A stack stays whole: XLA takes minutes to compile a thousand slices and their gradients."""
-    if isinstance(gates, jax.Array | np.ndarray) and gates.ndim and gates.dtype != object:
-        return whole(numeric(_OP, "gates", gates))
-    given, arrays = _listed("gates", gates), {}
-    for i, x in enumerate(given):
-        if id(x) not in arrays:
-            arrays[id(x)] = whole(numeric(_OP, f"gates[{i}]", x))
-    traced = {key: x for key, x in arrays.items() if isinstance(x, jax.core.Tracer)}
-    if len(traced) > _MOST_INLINED:
-        arrays |= zip(traced, jax.lax.optimization_barrier(list(traced.values())), strict=True)
-    return [arrays[id(x)] for x in given]
+def _computed(arrays: list[jax.Array]) -> list[jax.Array]:
+    traced = {i: x for i, x in enumerate(arrays) if isinstance(x, jax.core.Tracer)}
+    if len(traced) <= _MOST_INLINED:
+        return arrays
+    traced = jax.lax.optimization_barrier(traced)
+    return [traced.get(i, x) for i, x in enumerate(arrays)]
 
 
-def _listed(name: str, values: Any) -> list[Any]:
-    check_ordered(_OP, name, values)
-    if not np.iterable(values):
-        raise TypeError(f"{_OP}: {name} must be a list with an entry for each gate, got {values!r}")
-    return list(values)
+def _mapped_by_each_vmap(arrays: list[jax.Array]) -> list[list[bool]]:
+    """Which arrays it maps, innermost first, for each that maps any and is not outside a `jit`."""
+    found: list[list[bool]] = []
+    probe = custom_vmap(lambda _: jnp.zeros(()))
+
+    @probe.def_vmap
+    def note(_: int, is_mapped: list[list[bool]], operands: list[jax.Array]) -> tuple[Any, bool]:
+        found.append(is_mapped[0])
+        return probe(jax.lax.stop_gradient(operands)), False
+
+    probe(jax.lax.stop_gradient(arrays))
+    return found
 
 
-def _described(position: int, shape: tuple[int, ...], wires: tuple[int, ...]) -> GateWires:
-    side = 1 << len(wires)
-    if shape not in ((side,), (side, side), (2,) * 2 * len(wires)):
-        raise ValueError(
-            f"{_OP}: gates[{position}] acts on the wires {wires}, so it must have the shape "
-            f"{side, side} or {(2,) * 2 * len(wires)}, or {(side,)} if it is diagonal; got {shape}"
-        )
-    return GateWires(wires, is_diagonal=shape == (side,))
+def _run(state: jax.Array, arrays: list[jax.Array], gates: list[Listed], unitary: bool) -> Any:
+    mapped: set[int] = set()
+    if len(gates) > _LEAST_SHARED and len(arrays) > 1:
+        traced = [i for i, x in enumerate(arrays) if isinstance(x, jax.core.Tracer)]
+        for flags in _mapped_by_each_vmap([arrays[i] for i in traced]) if traced else ():
+            mapped.update(i for i, is_mapped in zip(traced, flags, strict=True) if is_mapped)
+    return _apply(state, arrays, tuple(_runs(gates, mapped)), unitary)
+
+
+def _runs(gates: list[Listed], mapped: set[int]) -> Iterator[Run]:
+    """Wide gates go apart. So do many shared gates in a row, or `vmap` would map them too."""
+    is_shared: list[bool] = []
+    for shares, alike in groupby(gates, lambda x: x.array not in mapped):
+        length = len(list(alike))
+        is_shared += [shares and length >= _LEAST_SHARED] * length
+    flagged = zip(gates, is_shared, strict=True)
+    for _, run in groupby(flagged, lambda x: (x[0].gate.is_wide, x[1] and not x[0].gate.is_wide)):
+        yield tuple(listed for listed, _ in run)
 
 
 @partial(jax.jit, static_argnums=(2, 3), inline=INLINE)
 def _apply(
-    state: jax.Array, arrays: _Arrays, gates: tuple[GateWires, ...], unitary: bool
+    state: jax.Array, arrays: list[jax.Array], runs: tuple[Run, ...], unitary: bool
 ) -> jax.Array:
     states = as_batch(state)
-    arrays = jax.tree.map(lambda x: x.astype(states.dtype), arrays)
-
-    def wires_of(fused: FusedGate) -> GateWires:
-        return GateWires(fused.wires, all(gates[i].is_diagonal for i in fused.members))
-
-    def kind(fused: FusedGate) -> tuple[int, bool]:
-        """Its number of wires, and whether it is stacked as a vector."""
-        return len(fused.wires), len(fused.wires) != 2 and wires_of(fused).is_diagonal
-
-    circuit, stacks, exponents = [], [], []
-    for (width, is_vector), alike in groupby(fuse_gates(gates, qubits_of(states)), kind):
-        run = list(alike)
-        if width == 2:
-            stack, exponent = _fused_matrices(run, arrays, gates)
-            exponents += exponent
-        else:
-            shape = (1 << width,) * (1 if is_vector else 2)
-            stack = _entries(arrays, [fused.members[0] for fused in run]).reshape(-1, *shape)
-        circuit.append(tuple(map(wires_of, run)))
-        stacks.append(stack[None])
+    arrays = list(map(whole, arrays))
+    circuit, operands, exponents = [], [], []
+    for run in runs:
+        segment, values, costs, exponent = _prepared(run, arrays, qubits_of(states), states.dtype)
+        circuit.append(segment)
+        operands += values[None], costs[None]
+        exponents += exponent
     states = ldexp(states, sum(exponents, jnp.int32(0))) if exponents else states
     apply = apply_unitary_circuit if unitary else apply_circuit
-    return apply(tuple(circuit), states, *stacks).reshape(state.shape)
+    return apply(tuple(circuit), states, *operands).reshape(state.shape)
 
 
-def _entries(arrays: _Arrays, positions: list[int]) -> jax.Array:
-    """Of the gates at these positions, one gate after another."""
-    if isinstance(arrays, list):
-        return jnp.concatenate([arrays[i].ravel() for i in positions])
-    return arrays[np.array(positions)].ravel()
+def _prepared(
+    run: Run, arrays: list[jax.Array], qubits: int, dtype: np.dtype
+) -> tuple[Segment, jax.Array, jax.Array, list[jax.Array]]:
+    """A segment, its values and costs, and the powers of two that are left for the state."""
+    phases = {x.cost_array for x in run if x.cost_array is not None}
+    costs, cost_starts = _joined(arrays, phases, real_dtype(dtype))
+    if run[0].gate.is_wide:  # taking a wide gate's entries by their places would need a huge table
+        gates, parts = [], []
+        for gate, array, _ in run:
+            gates.append(gate._replace(start=gates[-1].start + gates[-1].size if gates else 0))
+            parts.append(arrays[array].ravel()[gate.start : gate.start + gate.size].astype(dtype))
+        return Segment(tuple(gates)), jnp.concatenate(parts), costs, []
+    entries, starts = _joined(arrays, {x.array for x in run}, dtype)
+    gates = [
+        gate._replace(
+            start=gate.start + starts[array],
+            cost=gate.cost + cost_starts[cost]
+            if gate.kind == Kind.PHASE and cost is not None
+            else 0,
+        )
+        for gate, array, cost in run
+    ]
+    fewer, values, exponents = fused(gates, entries, qubits)
+    return Segment(fewer), values, costs, exponents
 
 
-def _fused_matrices(
-    run: Sequence[FusedGate], arrays: _Arrays, gates: Sequence[GateWires]
-) -> tuple[jax.Array, list[jax.Array]]:
-    """Multiplies neighbouring factors of all the gates at once, so the program stays short.
-
-    It also returns the powers of two that the products would be too large or small to hold.
-    """
-    members = [(i, fused.wires) for fused in run for i in fused.members]
-    entries = _entries(arrays, [i for i, _ in members])
-    starts = starts_of([gates[i].size for i, _ in members])
-    places = np.array([_embedding(gates[i], pair) for i, pair in members])
-    factors = jnp.where(places < 0, 0, entries[starts[:, None, None] + np.maximum(places, 0)])
-
-    owners = np.repeat(np.arange(len(run)), [len(fused.members) for fused in run])
-    if len(owners) == len(run):
-        return factors, []
-    exponents, levels = jnp.zeros((len(owners), 1, 1), jnp.int32), count()
-    while len(owners) > len(run):
-        if next(levels) % _LEVELS_IN_RANGE == 0:
-            own = jnp.frexp(jnp.abs(jax.lax.stop_gradient(factors)).max((1, 2), keepdims=True))[1]
-            factors, exponents = times_power_of_two(factors, -own), exponents + own
-        firsts = np.flatnonzero((np.arange(len(owners)) - np.searchsorted(owners, owners)) % 2 == 0)
-        is_paired = np.diff(firsts, append=len(owners)) == 2
-        earlier, later = factors[firsts], factors[firsts + is_paired]
-        products = (later[:, :, :, None] * earlier[:, None, :, :]).sum(2)
-        factors = jnp.where(is_paired[:, None, None], products, earlier)
-        added = jnp.where(is_paired[:, None, None], exponents[firsts + is_paired], 0)
-        exponents, owners = exponents[firsts] + added, owners[firsts]
-    excess = jnp.where(jnp.abs(exponents) > jnp.finfo(factors.dtype).maxexp // 2, exponents, 0)
-    return times_power_of_two(factors, exponents - excess), [excess.sum(dtype=jnp.int32)]
-
-
-def _embedding(gate: GateWires, pair: tuple[int, ...]) -> np.ndarray:
-    """For each entry of the gate's matrix on `pair`, its place in the flat gate, or -1 for zero."""
-    bits = {wire: np.arange(4) >> 1 - place & 1 for place, wire in enumerate(pair)}
-    own = np.zeros(4, int)
-    for wire in gate.wires:
-        own = 2 * own + bits.pop(wire)
-    if gate.is_diagonal:
-        return np.where(np.eye(4), own, -1)
-    idle = next(iter(bits.values()), np.zeros(4))
-    return np.where(idle[:, None] == idle, (own[:, None] << len(gate.wires)) + own, -1)
+def _joined(
+    arrays: list[jax.Array], chosen: set[int], dtype: np.dtype
+) -> tuple[jax.Array, dict[int, int]]:
+    """The chosen arrays' entries, and where each array's start. Like arrays take one op in all."""
+    alike = defaultdict(list)
+    for i in sorted(chosen):
+        alike[arrays[i].shape, arrays[i].dtype].append(i)
+    parts, starts, size = [], {}, 0
+    for (shape, _), numbers in alike.items():
+        own = [arrays[i] if shape else arrays[i][None] for i in numbers]
+        parts.append(jax.lax.concatenate(own, 0).astype(dtype).ravel())
+        for i in numbers:
+            starts[i], size = size, size + arrays[i].size
+    return jnp.concatenate(parts) if parts else jnp.zeros(1, dtype), starts

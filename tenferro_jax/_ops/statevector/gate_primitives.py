@@ -1,140 +1,217 @@
-"""Applying a stack of gates of one size, and undoing it while summing its gradient.
+"""Applying a segment's gates, and undoing them while summing their gradient.
 
-Gates on two wires have kernels of their own, and are 4 x 4 matrices even if they are diagonal.
-Other gates are contracted as a network, as are all gates where a derivative stores states.
+`values` and `costs` have a row for each state, or one row that all the states share.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count
+from itertools import count, groupby
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import ad
 
 from tenferro_jax._ops.core.composite import jvp_through
 from tenferro_jax._ops.core.primitive import Op, bind, define, define_batching, is_zero, result_like
-from tenferro_jax._ops.network.einsum import einsum
-from tenferro_jax._ops.network.paths import path_in_order
+from tenferro_jax._ops.elementwise.ldexp import ldexp
 from tenferro_jax._ops.statevector import portable
+from tenferro_jax._ops.statevector.fused_values import merged_tables
+from tenferro_jax._ops.statevector.gate_network import as_network
 from tenferro_jax._ops.statevector.states import over_joined_batches, qubits_of
-from tenferro_jax._plan.statevector.fusing import GateWires
-from tenferro_jax._plan.statevector.gates import plan_gates, plan_undoing
+from tenferro_jax._plan.statevector.fusing import merge_diagonals
+from tenferro_jax._plan.statevector.gates import Strides, plan_gates, plan_undoing
+from tenferro_jax._plan.statevector.records import Gate, Gates, Kind
 from tenferro_jax._plan.steps import Plan
 from tenferro_jax._plan.target import Target
 
-Gates = tuple[GateWires, ...]
+Array = jax.Array
+
+_PACKED_QUBITS = 10  # smaller states that share their gates fill a tile of this size together
 
 
-def has_kernel(gates: Gates) -> bool:
-    return len(gates[0].wires) == 2
+def apply_segment(states: Array, values: Array, costs: Array, gates: Gates) -> Array:
+    if all(gate.is_wide for gate in gates):
+        return as_network(states, values, costs, gates) if gates else states
+    groups = merge_diagonals(gates, qubits_of(states))
+    if tables := [group for group in groups if group.wires]:
+        diagonals, exponents = jax.vmap(partial(merged_tables, tables, gates))(values)
+        starts = count(values.shape[1], diagonals.shape[2])
+        gates = tuple(
+            Gate(Kind.DIAGONAL, wires, start=next(starts)) if wires else gates[members[0]]
+            for wires, members in groups
+        )
+        values = jnp.concatenate([values, jax.lax.collapse(diagonals, 1)], 1)
+        is_shared = len(values) == 1
+        states = ldexp(states, exponents[0]) if is_shared else jax.vmap(ldexp)(states, exponents)
+    return _apply(states, values, costs, gates=gates)
 
 
-def apply_stack(states: jax.Array, stack: jax.Array, gates: Gates) -> jax.Array:
-    """`stack` has the axes (batch, gate, output, input), or (batch, gate, entry) for diagonals."""
-    if has_kernel(gates):
-        return bind(_apply_p, states, stack, gates=gates)
-    return _as_network(states, stack, gates)
+def undo_segment(
+    states: Array,
+    cotangents: Array,
+    values: Array,
+    costs: Array,
+    inverses: Array,
+    gates: Gates,
+    by_costs: bool,
+) -> Sequence[Any]:
+    """The states and cotangents from before the gates, and the gradients by values and costs."""
+    by_values, by_cost, wide = [], [], {}
+
+    def is_apart(gate: Gate) -> bool:
+        return gate.is_wide or (by_costs and gate.kind == Kind.PHASE)
+
+    for apart, run in groupby(gates[::-1], is_apart):
+        if not apart:
+            own = tuple(run)[::-1]
+            states, cotangents, gradient = _undo(states, cotangents, values, costs, inverses, own)
+            by_values.append(gradient)
+        for gate in run if apart else ():
+            part, alone = np.s_[:, gate.start : gate.start + gate.size], (gate._replace(start=0),)
+            undone = _undo_by_vjp(states, cotangents, values[part], costs, inverses[part], alone)
+            # Otherwise XLA may undo all the gates first, and keep every state.
+            states, cotangents, *by_cost = jax.lax.optimization_barrier(
+                [*undone[:2], *[sum(by_cost, undone[3])] * by_costs]
+            )
+            if gate.is_wide:
+                wide[gate.start] = undone[2]
+            else:
+                by_values.append(jnp.zeros_like(values).at[part].set(undone[2]))
+    if wide:
+        by_values.append(jnp.concatenate([wide[start] for start in sorted(wide)], 1))
+    totals = (sum(x[1:], x[0]) if x else None for x in (by_values, by_cost))
+    return states, cotangents, *totals
 
 
-def undo_stack(
-    states: jax.Array, cotangents: jax.Array, stack: jax.Array, inverses: jax.Array, gates: Gates
-) -> Sequence[jax.Array]:
-    """The states and cotangents from before the gates, and the gates' gradient."""
-    if has_kernel(gates):
-        return bind(_undo_p, states, cotangents, stack, inverses, gates=gates)
-    gradients = []
-    for i in reversed(range(len(gates))):
-        one = slice(i, i + 1)
-        undone = _undo_by_vjp(states, cotangents, stack[:, one], inverses[:, one], gates[one])
-        # Otherwise XLA may undo all the gates first, and keep every state.
-        states, cotangents = jax.lax.optimization_barrier(undone[:2])
-        gradients.append(undone[2])
-    return states, cotangents, jnp.concatenate(gradients[::-1], 1)
+def _packing(states: Array, values: Array, costs: Array) -> int:
+    """How many bits of a state's number in the batch become leading wires."""
+    if len(values) != 1 or len(costs) != 1 or not len(states):
+        return 0
+    return max(min(_PACKED_QUBITS - qubits_of(states), (len(states) - 1).bit_length()), 0)
+
+
+def _packed(fn: Callable[..., Any], bits: int, gates: Gates, *states: Array) -> Sequence[Array]:
+    """Calls `fn(gates, *states)`, whose first results are those states again."""
+    if not bits:
+        return fn(gates, *states)
+    batch, size = states[0].shape
+    padded = (jnp.pad(x, ((0, -batch % (1 << bits)), (0, 0))) for x in states)
+    moved = tuple(gate.moved(range(bits, _PACKED_QUBITS)) for gate in gates)
+    results = fn(moved, *(x.reshape(-1, size << bits) for x in padded))
+    return [*(x.reshape(-1, size)[:batch] for x in results[: len(states)]), *results[len(states) :]]
+
+
+def _apply(states: Array, values: Array, costs: Array, *, gates: Gates) -> Array:
+    def run(gates: Gates, states: Array) -> list[Array]:
+        return [bind(_apply_p, states, values, costs, gates=gates)]
+
+    return _packed(run, _packing(states, values, costs), gates, states)[0]
+
+
+def _undo(
+    states: Array, cotangents: Array, values: Array, costs: Array, inverses: Array, gates: Gates
+) -> Sequence[Array]:
+    def run(gates: Gates, *both: Array) -> Any:
+        return bind(_undo_p, *both, values, costs, inverses, gates=gates)
+
+    *both, gradients = _packed(run, _packing(states, values, costs), gates, states, cotangents)
+    return *both, gradients if gradients.shape == values.shape else gradients.sum(0, keepdims=True)
 
 
 def _undo_by_vjp(
-    states: jax.Array, cotangents: jax.Array, stack: jax.Array, inverses: jax.Array, gates: Gates
-) -> list[jax.Array]:
-    earlier = apply_stack(states, inverses[:, ::-1], gates[::-1])
-    _, pull_back = jax.vjp(partial(_as_network, gates=gates), earlier, stack)
+    states: Array, cotangents: Array, values: Array, costs: Array, inverses: Array, gates: Gates
+) -> list[Array]:
+    earlier = apply_segment(states, inverses, costs, gates[::-1])
+    _, pull_back = jax.vjp(partial(as_network, gates=gates), earlier, values, costs)
     return [earlier, *pull_back(cotangents)]
 
 
-def _as_network(states: jax.Array, stack: jax.Array, gates: Gates) -> jax.Array:
-    batch, qubits = len(states), qubits_of(states)
-    labels, fresh = list(range(qubits)), count(qubits)
-    operands: list[Any] = [states.reshape(batch, *[2] * qubits), ["batch", *labels]]
-    for gate, (wires, is_diagonal) in zip(jnp.unstack(stack, axis=1), gates, strict=True):
-        own = [labels[wire] for wire in wires]
-        if not is_diagonal:
-            for wire in wires:
-                labels[wire] = next(fresh)
-            own = [*(labels[wire] for wire in wires), *own]
-        elif gate.ndim == 3:
-            gate = jnp.diagonal(gate, axis1=1, axis2=2)
-        operands += [gate.reshape(batch, *[2] * len(own)), ["batch", *own]]
-    in_order = path_in_order(1 + len(gates))
-    result = einsum(*operands, ["batch", *labels], optimize=in_order, precision="highest")
-    return result.reshape(states.shape)
+def _stride(operand: Any) -> int:
+    return operand.shape[1] if operand.shape[0] > 1 else 0
 
 
-def _types_of(*operands: Any) -> list[Any]:
-    return [result_like(operands, x.shape, x.dtype) for x in operands]
-
-
-def _planned(planner: Any, empty: Plan, target: Target, states: Any, *_: Any, gates: Gates) -> Plan:
+def _plan_apply(target: Target, states: Any, values: Any, costs: Any, *, gates: Gates) -> Plan:
     if not states.size:
-        return empty
-    return planner(gates, states.shape[0], qubits_of(states), states.dtype, target)
+        return Plan()
+    strides = Strides(_stride(values), _stride(costs), 0)
+    return plan_gates(gates, states.shape[0], qubits_of(states), states.dtype, strides, target)
+
+
+def _plan_undo(target: Target, *operands: Any, gates: Gates) -> Plan:
+    states, _, values, costs, _ = operands
+    if not states.size:
+        return Plan(results=("states", "cotangents", "values"))
+    strides = Strides(_stride(values), _stride(costs), values.shape[1])
+    return plan_undoing(gates, states.shape[0], qubits_of(states), states.dtype, strides, target)
+
+
+def _undo_types(*operands: Any, gates: Gates) -> list[Any]:
+    states, _, values, *_ = operands
+    shapes = states.shape, states.shape, (states.shape[0], values.shape[1])
+    return [result_like(operands, shape, states.dtype) for shape in shapes]
 
 
 def _apply_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, gates: Gates) -> Any:
-    (states, stack), (states_dot, stack_dot) = operands, tangents
-    if is_zero(stack_dot):
-        return apply_stack(states, stack, gates), apply_stack(states_dot, stack, gates)
-    return jvp_through(partial(_as_network, gates=gates), operands, tangents)
+    if all(map(is_zero, tangents[1:])):
+        return _apply(*operands, gates=gates), _apply(tangents[0], *operands[1:], gates=gates)
+    return jvp_through(partial(as_network, gates=gates), operands, tangents)
 
 
-def _apply_transpose(cotangent: Any, _: Any, stack: jax.Array, *, gates: Gates) -> list[Any]:
+def _apply_transpose(cotangent: Any, _: Any, values: Array, costs: Array, *, gates: Gates) -> Any:
     if is_zero(cotangent):
-        return [None, None]
-    return [apply_stack(cotangent, stack[:, ::-1].mT, gates[::-1]), None]
+        return [None] * 3
+    places = np.arange(values.shape[1])
+    for gate in gates:
+        if gate.is_matrix:
+            own = places[gate.start : gate.start + gate.size]
+            own[:] = own.reshape(1 << gate.width, -1).T.ravel()
+    return [_apply(cotangent, values[:, places], costs, gates=gates[::-1]), None, None]
 
 
 def _undo_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, gates: Gates) -> Any:
-    return jvp_through(partial(_undo_by_vjp, gates=gates), operands, tangents)
+    def undo(states: Array, cotangents: Array, values: Array, *rest: Array) -> list[Array]:
+        each = jnp.broadcast_to(values, (len(states), values.shape[1]))
+        return _undo_by_vjp(states, cotangents, each, rest[0], rest[1], gates)[:3]
+
+    return jvp_through(undo, operands, tangents)
 
 
-def _batching_rule(primitive: Any, size: int, operands: Any, dims: Any, *, gates: Gates) -> Any:
-    return over_joined_batches(partial(bind, primitive, gates=gates), size, operands, dims)
+def _apply_batching(size: int, operands: Any, dims: Any, *, gates: Gates) -> Any:
+    return over_joined_batches(partial(_apply, gates=gates), size, operands, dims, shared=(1, 2))
+
+
+def _undo_batching(size: int, operands: Any, dims: Any, *, gates: Gates) -> Any:
+    # The values and their inverses have one stride.
+    shared = (2, 3, 4) if dims[2] is None and dims[4] is None else (3,)
+    return over_joined_batches(partial(bind, _undo_p, gates=gates), size, operands, dims, shared)
 
 
 _apply_p = define(
     Op(
         "tenferro_apply_gates",
-        ("states", "matrices"),
-        lambda states, stack, gates: _types_of(states, stack)[0],
+        ("states", "values", "costs"),
+        lambda *operands, gates: result_like(operands, operands[0].shape, operands[0].dtype),
         portable.apply_gates,
-        partial(_planned, plan_gates, Plan()),
+        _plan_apply,
         has_wide_indices=True,
     )
 )
 ad.primitive_jvps[_apply_p] = _apply_jvp
 ad.primitive_transposes[_apply_p] = _apply_transpose
-define_batching(_apply_p, partial(_batching_rule, _apply_p))
+define_batching(_apply_p, _apply_batching)
 
 _undo_p = define(
     Op(
         "tenferro_undo_gates",
-        ("states", "cotangents", "matrices", "inverses"),
-        lambda *operands, gates: _types_of(*operands)[:3],
+        ("states", "cotangents", "values", "costs", "inverses"),
+        _undo_types,
         portable.undo_gates,
-        partial(_planned, plan_undoing, Plan(results=("states", "cotangents", "matrices"))),
+        _plan_undo,
         multiple_results=True,
         has_wide_indices=True,
     )
 )
 ad.primitive_jvps[_undo_p] = _undo_jvp
-define_batching(_undo_p, partial(_batching_rule, _undo_p))
+define_batching(_undo_p, _undo_batching)

@@ -1,6 +1,7 @@
 """The state-vector kernels in plain JAX. Each is a loop, so depth does not lengthen compiling."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,7 @@ import numpy as np
 from jax import lax
 
 from tenferro_jax._ops.statevector.states import qubits_of
-from tenferro_jax._plan.statevector.fusing import GateWires
-
-
-def _bits(gates: tuple[GateWires, ...], states: jax.Array) -> np.ndarray:
-    return qubits_of(states) - 1 - np.array([gate.wires for gate in gates], np.int64)
+from tenferro_jax._plan.statevector.records import Gate, Gates, Kind, control_masks, term_masks
 
 
 def _indices(size: int) -> jax.Array:
@@ -23,52 +20,143 @@ def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
     return x.at[:, indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _member(bits: jax.Array, member: int) -> jax.Array:
-    """The index bits that pick one of a group's four amplitudes."""
-    return member // 2 << bits[0] | member % 2 << bits[1]
+class _Step(NamedTuple):
+    """A gate as numbers, for the body of a loop."""
+
+    branch: Any
+    start: Any
+    cost: Any
+    controls: Any
+    required: Any
+    flips: Any
+    signs: Any
+    bits: Any  # of its wires, from the last
+
+    def acts(self, index: jax.Array) -> jax.Array:
+        return (index & self.controls == self.required)[None]
+
+    def is_odd(self, index: jax.Array) -> jax.Array:
+        return lax.population_count(index & self.signs) & 1
+
+    def picked(self, index: jax.Array, like: Gate) -> jax.Array:
+        """The number that the bits on the gate's wires spell."""
+        return sum(((index >> self.bits[i] & 1) << i for i in range(len(like.wires))), 0 * index)
+
+    def spread(self, number: Any, like: Gate) -> jax.Array:
+        """The inverse of `picked`."""
+        return sum(((number >> i & 1) << self.bits[i] for i in range(len(like.wires))), 0 * number)
 
 
-def _apply(states: jax.Array, matrices: jax.Array, bits: jax.Array) -> jax.Array:
+def _steps(gates: Gates, qubits: int) -> tuple[list[Gate], _Step]:
+    """One gate for each branch that the loop needs, and all the steps."""
+    branches: dict[Any, tuple[int, Gate]] = {}
+    rows, most = [], max(len(gate.wires) for gate in gates)
+    for gate in gates:
+        kind = Kind.DENSE if gate.kind == Kind.DIAGONAL_PAIR else gate.kind
+        key = kind, 0 if gate.letters else len(gate.wires), bool(gate.controls)
+        branch, _ = branches.setdefault(key, (len(branches), gate))
+        bits = [qubits - 1 - wire for wire in gate.wires[::-1]] + [0] * (most - len(gate.wires))
+        masks = *control_masks(gate, qubits), *term_masks(gate, qubits)
+        rows.append((branch, gate.start, gate.cost, *masks, bits))
+    columns = (np.array(column, np.int64) for column in zip(*rows, strict=True))
+    return [gate for _, gate in branches.values()], _Step(*columns)
+
+
+def _cost(like: Gate, step: _Step, costs: jax.Array, states: jax.Array) -> jax.Array:
+    places = step.cost + step.picked(_indices(states.shape[1]), like)
+    return _take(costs, places).astype(states.dtype)
+
+
+def _apply(
+    like: Gate, step: _Step, states: Any, values: Any, costs: Any, transposed: bool = False
+) -> jax.Array:
     index = _indices(states.shape[1])
-    row, group = 2 * (index >> bits[0] & 1) + (index >> bits[1] & 1), index & ~_member(bits, 3)
-    terms = [
-        _take(matrices[:, :, column], row) * _take(states, group | _member(bits, column))
-        for column in range(4)
-    ]
-    return (terms[0] + terms[1]) + (terms[2] + terms[3])
+    own = lax.dynamic_slice_in_dim(values, step.start, like.size, 1)
+    if like.is_matrix and transposed:
+        own = own.reshape(len(own), *[1 << like.width] * 2).mT.reshape(own.shape)
+    if like.kind == Kind.ROTATION:
+        flipped = _take(states, index ^ step.flips)
+        result = (
+            own[:, :1] * states
+            + _take(own[:, 1:2] * np.array([[1, -1]], own.dtype), step.is_odd(index)) * flipped
+        )
+    elif like.kind == Kind.PARITY:
+        result = _take(own, step.is_odd(index)) * states
+    elif like.kind == Kind.PHASE:
+        result = jnp.exp(-1j * own * _cost(like, step, costs, states)) * states
+    elif like.kind == Kind.DIAGONAL:
+        result = _take(own, step.picked(index, like)) * states
+    else:
+        side, row = 1 << like.width, step.picked(index, like)
+        group = index & ~step.spread(side - 1, like)
+        terms = [
+            _take(own[:, column::side], row) * _take(states, group | step.spread(column, like))
+            for column in range(side)
+        ]
+        result = sum(terms[1:], terms[0])
+    return jnp.where(step.acts(index), result, states) if like.controls else result
 
 
-def _by_member(states: jax.Array, bits: jax.Array) -> jax.Array:
-    group = _indices(states.shape[1] // 4)
-    for bit in bits.min(), bits.max():
+def _by_member(like: Gate, step: _Step, states: jax.Array) -> jax.Array:
+    """With the axes (batch, the number on the gate's wires, the rest)."""
+    group = _indices(states.shape[1] >> like.width)
+    for bit in jnp.sort(step.bits[: like.width]):
         group = group >> bit << bit + 1 | group & (1 << bit) - 1
-    return jnp.stack([_take(states, group | _member(bits, member)) for member in range(4)], 1)
+    return _take(states, step.spread(_indices(1 << like.width), like)[:, None] | group[None])
 
 
-def apply_gates(states: jax.Array, matrices: jax.Array, *, gates: Any) -> jax.Array:
-    steps: Any = matrices.swapaxes(0, 1), _bits(gates, states)
-    return lax.scan(lambda x, step: (_apply(x, *step), None), states, steps)[0]
+def _gradient(like: Gate, step: _Step, before: Any, after: Any, outputs: Any, costs: Any) -> Any:
+    index = _indices(before.shape[1])
+    outputs = jnp.where(step.acts(index), outputs, 0) if like.controls else outputs
+    is_odd = step.is_odd(index)[None] == 1
+    if like.kind == Kind.PHASE:
+        return -1j * (outputs * after * _cost(like, step, costs, after)).sum(1, keepdims=True)
+    if like.kind == Kind.PARITY:
+        return jnp.stack([jnp.where(x, outputs * before, 0).sum(1) for x in (~is_odd, is_odd)], 1)
+    if like.kind == Kind.ROTATION:  # the first row gets all, since the second only repeats it
+        flipped = _take(before, index ^ step.flips)
+        sums = [(outputs * x).sum(1) for x in (before, jnp.where(is_odd, -flipped, flipped))]
+        return jnp.pad(jnp.stack(sums, 1), ((0, 0), (0, 2)))
+    if like.kind == Kind.DIAGONAL:
+        return _by_member(like, step, outputs * before).sum(2)
+    rows, columns = _by_member(like, step, outputs), _by_member(like, step, before)
+    return lax.collapse(jnp.matmul(rows, columns.mT, precision="highest"), 1)
+
+
+def apply_gates(states: jax.Array, values: jax.Array, costs: jax.Array, *, gates: Gates) -> Any:
+    likes, steps = _steps(gates, qubits_of(states))
+    branches = [partial(_apply, like, values=values, costs=costs) for like in likes]
+    return lax.scan(
+        lambda x, step: (lax.switch(step.branch, branches, step, x), None), states, steps
+    )[0]
 
 
 def undo_gates(
-    states: jax.Array,
-    cotangents: jax.Array,
-    matrices: jax.Array,
-    inverses: jax.Array,
-    *,
-    gates: Any,
+    states: Any, cotangents: Any, values: Any, costs: Any, inverses: Any, *, gates: Gates
 ) -> list[jax.Array]:
-    def undo(carry: Any, step: Any) -> Any:
-        (states, cotangents), (matrix, inverse, bits) = carry, step
-        states = _apply(states, inverse, bits)
-        gradient = jnp.matmul(
-            _by_member(cotangents, bits), _by_member(states, bits).mT, precision="highest"
-        )
-        return (states, _apply(cotangents, matrix.mT, bits)), gradient
+    likes, steps = _steps(gates, qubits_of(states))
+    most = max(like.size for like in likes)
 
-    steps = matrices.swapaxes(0, 1), inverses.swapaxes(0, 1), _bits(gates, states)
-    first, gradients = lax.scan(undo, (states, cotangents), steps, reverse=True)
-    return [*first, gradients.swapaxes(0, 1)]
+    def undo(like: Gate, step: _Step, after: jax.Array, outputs: jax.Array) -> Any:
+        before = _apply(like, step, after, inverses, costs)
+        # The angle's inverse is NaN if the gates are too far from unitary, and then so is this.
+        after = after + 0 * before if like.kind == Kind.PHASE else after
+        gradient = _gradient(like, step, before, after, outputs, costs)
+        inputs = _apply(like, step, outputs, values, costs, transposed=True)
+        return (before, inputs), jnp.pad(gradient, ((0, 0), (0, most - like.size)))
+
+    branches = [partial(undo, like) for like in likes]
+    first, padded = lax.scan(
+        lambda both, step: lax.switch(step.branch, branches, step, *both),
+        (states, cotangents),
+        steps,
+        reverse=True,
+    )
+    places = np.full(values.shape[1], len(gates) * most)  # a zero, for the values of no gate
+    for i, gate in enumerate(gates):
+        places[gate.start : gate.start + gate.size] = i * most + np.arange(gate.size)
+    gradients = jnp.pad(lax.collapse(padded.swapaxes(0, 1), 1), ((0, 0), (0, 1)))
+    return [*first, gradients[:, places]]
 
 
 def _term_times(states: jax.Array, entry: jax.Array) -> jax.Array:

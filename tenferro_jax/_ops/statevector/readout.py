@@ -1,4 +1,4 @@
-"""`probabilities` and `sample`. Both sum in double precision, whatever jax_enable_x64 says."""
+"""Reading a state. Probabilities are summed in double precision, whatever jax_enable_x64 says."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +15,11 @@ from tenferro_jax._ops.core.composite import define_composite, jvp_through
 from tenferro_jax._ops.core.primitive import bind, define_batching, result_like, whole
 from tenferro_jax._ops.elementwise.primitive import Box
 from tenferro_jax._ops.indexing.dynamic import dynamic_slice
+from tenferro_jax._ops.network.einsum import einsum
+from tenferro_jax._ops.statevector.circuit import apply_gates
+from tenferro_jax._ops.statevector.paulis import expectation
 from tenferro_jax._ops.statevector.states import (
+    amplitude_dtype,
     as_batch,
     as_state,
     over_joined_batches,
@@ -48,12 +52,31 @@ def sample(
     A state that is zero or not finite gives -1 for every bit.
     """
     state, chosen = _state_and_wires("sample", state, wires)
-    shots = whole_number("sample: shots", shots)
+    return _sample(state, chosen, _draws("sample", key, whole_number("sample: shots", shots)))
+
+
+def measure(
+    key: ArrayLike, state: ArrayLike, wires: Sequence[int] | int
+) -> tuple[jax.Array, jax.Array]:
+    """Measures `wires` once: their int32 bits, and the collapsed state, which has norm 1.
+
+    A state that is zero or not finite gives -1 for every bit, and a state of NaN. Derivatives hold
+    the outcome fixed.
+    """
+    state, chosen = _state_and_wires("measure", state, wires)
+    return _measure(state, chosen, _draws("measure", key, 1))
+
+
+def reduced_density_matrix(state: ArrayLike, wires: Sequence[int] | int) -> jax.Array:
+    """Of the normalised state on k `wires`, in the order given. Its shape is `(2**k, 2**k)`."""
+    return _reduced_density_matrix(*_state_and_wires("reduced_density_matrix", state, wires))
+
+
+def _draws(op: str, key: ArrayLike, shots: int) -> jax.Array:
     try:
-        draws = jax.random.bits(key, (shots, 2), np.uint32)
+        return jax.random.bits(key, (shots, 2), np.uint32)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"sample: key must be one key from jax.random.key: {error}") from None
-    return _sample(state, chosen, draws)
+        raise TypeError(f"{op}: key must be one key from jax.random.key: {error}") from None
 
 
 def _state_and_wires(op: str, value: Any, wires: Any) -> tuple[jax.Array, Wires]:
@@ -70,6 +93,32 @@ def _probabilities(state: jax.Array, wires: Wires) -> jax.Array:
 @partial(jax.jit, static_argnums=1, inline=INLINE)
 def _sample(state: jax.Array, wires: Wires, draws: jax.Array) -> jax.Array:
     return bind(_sample_p, as_batch(jax.lax.stop_gradient(state)), draws[None], wires=wires)[0]
+
+
+@partial(jax.jit, static_argnums=1, inline=INLINE)
+def _measure(state: jax.Array, wires: Wires, draws: jax.Array) -> tuple[jax.Array, jax.Array]:
+    bits = _sample(state, wires, draws)[0]
+    projectors = bits[:, None] == jnp.arange(2, dtype=bits.dtype)[None]
+    kept = _near_one(apply_gates(state, list(projectors), wires))
+    return bits, kept / jnp.sqrt(expectation(kept, [""])[0]).astype(kept.dtype)
+
+
+@partial(jax.jit, static_argnums=1, inline=INLINE)
+def _reduced_density_matrix(state: jax.Array, wires: Wires) -> jax.Array:
+    states = as_batch(_near_one(state.astype(amplitude_dtype(state))))
+    kets, qubits = states.reshape((2,) * qubits_of(states)), qubits_of(states)
+    bras = [x + qubits * (x in wires) for x in range(qubits)]
+    kept = [*wires, *(x + qubits for x in wires)]
+    matrix = einsum(kets, list(range(qubits)), kets.conj(), bras, kept, precision="highest")
+    matrix = matrix.reshape(1 << len(wires), -1)
+    return matrix / jnp.trace(matrix).real.astype(matrix.dtype)
+
+
+def _near_one(state: jax.Array) -> jax.Array:
+    """Scaled so that squaring its largest amplitudes neither overflows nor underflows."""
+    fixed = jax.lax.stop_gradient(state)
+    largest = jnp.maximum(abs(fixed.real), abs(fixed.imag)).max()
+    return jax.lax.complex(state.real / largest, state.imag / largest)
 
 
 def _weight(amplitude: Expr) -> Expr:

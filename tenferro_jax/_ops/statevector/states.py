@@ -1,6 +1,6 @@
 """What the state-vector ops share: checking a state and its wires, and mapping over a batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 
 from tenferro_jax._ops.core.arguments import integers, numeric
 from tenferro_jax._ops.core.primitive import whole
-from tenferro_jax._ops.elementwise.primitive import batch_at_front
+from tenferro_jax._ops.core.sharding import Placement, mesh_axes
 
 _MOST_QUBITS = 48
 
@@ -56,10 +56,38 @@ def wire_list(op: str, name: str, wires: Any, qubits: int) -> tuple[int, ...]:
 
 
 def over_joined_batches(
-    fn: Callable[..., Any], size: int, operands: Sequence[Any], dims: Sequence[int | None]
+    fn: Callable[..., Any],
+    size: int,
+    operands: Sequence[Any],
+    dims: Sequence[int | None],
+    shared: Container[int] = (),
 ) -> Any:
-    """For batching rules: calls `fn` with the mapped axis folded into each operand's batch axis."""
-    mapped = [batch_at_front(whole(x), dim, size) for x, dim in zip(operands, dims, strict=True)]
-    batch = mapped[0].shape[1]
-    results = fn(*(x.reshape(size * batch, *x.shape[2:]) for x in mapped))
-    return jax.tree.map(lambda y: y.reshape(size, batch, *y.shape[1:]), results)
+    """For batching rules: calls `fn` with the mapped axis folded into each operand's batch axis.
+
+    An operand whose position is in `shared` may have one row for all. It keeps that if not mapped.
+    Where an explicit mesh shards the mapped axis, each device calls `fn` on its own part.
+    """
+    operands = [
+        x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims, strict=True)
+    ]
+    is_mapped = [dim is not None for dim in dims]
+
+    def on_part(*own: jax.Array) -> Any:
+        size, batch = len(own[is_mapped.index(True)]), own[0].shape[is_mapped[0]]
+
+        def joined(i: int, x: jax.Array) -> jax.Array:
+            if i in shared and not is_mapped[i] and len(x) == 1:
+                return x
+            rest = x.shape[1 + is_mapped[i] :]
+            return jnp.broadcast_to(x, (size, batch, *rest)).reshape(size * batch, *rest)
+
+        results = fn(*(joined(i, whole(x)) for i, x in enumerate(own)))
+        return jax.tree.map(lambda y: y.reshape(size, batch, *y.shape[1:]), results)
+
+    terms = [("mapped",) * x for x in is_mapped]
+    if any(
+        mapped and mesh_axes(jax.typeof(x))[0]
+        for x, mapped in zip(operands, is_mapped, strict=True)
+    ):
+        return Placement(operands, terms, ("mapped",)).run(on_part)
+    return on_part(*operands)

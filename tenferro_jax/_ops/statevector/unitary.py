@@ -6,7 +6,8 @@ the backward pass.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +15,27 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from tenferro_jax._ops.core.composite import define_composite, jvp_through
-from tenferro_jax._ops.core.primitive import bind, define_batching, is_zero, result_like
-from tenferro_jax._ops.statevector.gate_primitives import Gates, apply_stack, undo_stack
+from tenferro_jax._ops.core.primitive import bind, define_batching, is_zero, result_like, type_of
+from tenferro_jax._ops.statevector.gate_primitives import apply_segment, undo_segment
 from tenferro_jax._ops.statevector.states import over_joined_batches
-
-Circuit = tuple[Gates, ...]  # the gates of each stack
+from tenferro_jax._plan.statevector.records import Gates, Kind
 
 # Of all the gates together from being unitary. Within it, undoing them at most doubles an error.
 _MOST_DISTANCE = 0.5
 
 
-def apply_circuit(circuit: Circuit, states: jax.Array, *stacks: jax.Array) -> jax.Array:
-    for stack, gates in zip(stacks, circuit, strict=True):
-        states = apply_stack(states, stack, gates)
+class Segment(NamedTuple):
+    """Gates that take two operands: their values and their costs. All are wide, or none is."""
+
+    gates: Gates
+
+
+Circuit = tuple[Segment, ...]
+
+
+def apply_circuit(circuit: Circuit, states: jax.Array, *operands: jax.Array) -> jax.Array:
+    for segment, values, costs in zip(circuit, operands[::2], operands[1::2], strict=True):
+        states = apply_segment(states, values, costs, segment.gates)
     return states
 
 
@@ -35,57 +44,103 @@ apply_unitary_circuit = jax.custom_jvp(apply_circuit, nondiff_argnums=(0,))
 
 @partial(apply_unitary_circuit.defjvp, symbolic_zeros=True)
 def _circuit_jvp(circuit: Circuit, operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    final, stacks = apply_unitary_circuit(circuit, *operands), operands[1:]
+    final, rest = apply_unitary_circuit(circuit, *operands), operands[1:]
     moving = {i: dot for i, dot in enumerate(tangents) if not isinstance(dot, SymbolicZero)}
     if moving.keys() == {0}:
-        return final, apply_circuit(circuit, moving[0], *stacks)
+        return final, apply_circuit(circuit, moving[0], *rest)
     params = {"circuit": circuit, "moving": tuple(moving)}
-    return final, bind(_tangent_p, final, *stacks, *moving.values(), **params)
+    return final, bind(_tangent_p, final, *rest, *moving.values(), **params)
 
 
-def _inverses(stacks: Sequence[jax.Array]) -> list[jax.Array]:
+def _inverses(circuit: Circuit, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """NaN for gates that are far from unitary, since undoing those would magnify rounding errors.
 
-    An inverse, unlike an adjoint, is also right for a gate that was typed to a few digits.
+    An inverse, unlike an adjoint, is also right for a gate that was typed to a few digits. Shared
+    gates answer only for themselves, so that one state's bad gate spoils no other state's gradient.
     """
-    distance = sum(_distance_from_unitary(jax.lax.stop_gradient(stack)) for stack in stacks)
-    factor = jnp.where(distance <= _MOST_DISTANCE, 1, jnp.nan).astype(stacks[0].dtype)
-    inverses = [1 / stack if stack.ndim == 3 else jnp.linalg.inv(stack) for stack in stacks]
-    return [x * jnp.expand_dims(factor, range(1, x.ndim)) for x in inverses]
+    found = list(map(_inverted, circuit, operands[::2], operands[1::2]))
+    inverses = []
+    for inverse, _ in found:
+        distance = sum(x for _, x in found if len(x) in (1, len(inverse)))
+        factor = jnp.where(distance <= _MOST_DISTANCE, 1, jnp.nan).astype(inverse.dtype)
+        inverses.append(inverse * factor[:, None])
+    return inverses
 
 
-def _distance_from_unitary(stack: jax.Array) -> jax.Array:
-    """For each state of the batch, a bound on the sum of the gates' spectral norms of G G^H - 1."""
-    if stack.ndim == 3:
-        return abs(abs(stack) ** 2 - 1).max(2).sum(1)
-    gram = jnp.matmul(stack, stack.conj().mT, precision="highest")
-    excess = gram - jnp.eye(stack.shape[3], dtype=stack.dtype)[None, None]
-    return abs(excess).sum(3).max(2).sum(1)
+def _inverted(segment: Segment, values: jax.Array, costs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The inverses, and for each row a bound on the sum of the spectral norms of G G^H - 1."""
+    inverses, distances = [], []
+    by_start = sorted(segment.gates, key=lambda gate: gate.start)
+    for _, alike in groupby(by_start, lambda gate: gate.form):
+        first, *others = alike
+        count, side = 1 + len(others), 1 << first.width
+        block = values[:, first.start : first.start + count * first.size]
+        block = block.reshape(len(values), count, *[side] * (1 + first.is_matrix))
+        fixed = jax.lax.stop_gradient(block)
+        if first.is_matrix:
+            inverse = jnp.linalg.inv(block)
+            gram = jnp.matmul(fixed, fixed.conj().mT, precision="highest")
+            excess = abs(gram - jnp.eye(side, dtype=block.dtype)[None, None]).sum(3)
+        elif first.kind == Kind.PHASE:
+            largest = abs(jax.lax.stop_gradient(costs)).max(initial=0)
+            inverse, excess = -block, jnp.expm1(2 * largest * abs(fixed.imag))
+        else:
+            inverse, excess = 1 / block, abs(abs(fixed) ** 2 - 1)
+        inverses.append(jax.lax.collapse(inverse, 1))
+        distances.append(excess.max(2).sum(1))
+    return jnp.concatenate(inverses, 1), sum(distances[1:], distances[0])
 
 
-def _tangent(final: jax.Array, *rest: Any, circuit: Circuit, moving: tuple[int, ...]) -> jax.Array:
-    """`rest` holds the stacks, and then the tangents of the circuit's operands in `moving`."""
-    stacks, dots = rest[: len(circuit)], dict(zip(moving, rest[len(circuit) :], strict=True))
-    backwards = tuple(gates[::-1] for gates in circuit[::-1])
-    first = apply_circuit(backwards, final, *(x[:, ::-1] for x in _inverses(stacks)[::-1]))
-    operands = first, *stacks
-    tangents = [dots.get(i, ad.Zero(jax.typeof(x))) for i, x in enumerate(operands)]
+def _with_rows_of(x: jax.Array, other: Any) -> jax.Array:
+    """An operand or its tangent, with a row for each state if the other has."""
+    return jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, other.shape))
+
+
+def _split(rest: Sequence[Any], circuit: Circuit, moving: tuple[int, ...]) -> tuple[Any, Any]:
+    """`rest` holds the segments' operands, and then the tangents of those in `moving`.
+
+    The states are number 0 there.
+    """
+    dots = dict(zip(moving, rest[2 * len(circuit) :], strict=True))
+    operands = rest[: 2 * len(circuit)]
+    return [
+        _with_rows_of(x, type_of(dots[i])) if i in dots else x for i, x in enumerate(operands, 1)
+    ], dots
+
+
+def _tangent(states: jax.Array, *rest: Any, circuit: Circuit, moving: tuple[int, ...]) -> jax.Array:
+    operands, dots = _split(rest, circuit, moving)
+    steps = zip(circuit, _inverses(circuit, operands), operands[1::2], strict=True)
+    for segment, inverses, costs in reversed(list(steps)):
+        states = apply_segment(states, inverses, costs, segment.gates[::-1])
+    operands = states, *operands
+    tangents = [
+        _with_rows_of(dots[i], x) if i in dots else ad.Zero(jax.typeof(x))
+        for i, x in enumerate(operands)
+    ]
     return jvp_through(partial(apply_circuit, circuit), operands, tangents)[1]
 
 
 def _backward_pass(
     cotangents: Any, states: jax.Array, *rest: Any, circuit: Circuit, moving: tuple[int, ...]
 ) -> list[Any]:
-    stacks, dots = rest[: len(circuit)], rest[len(circuit) :]
     if is_zero(cotangents):
         return [None] * (1 + len(rest))
-    gradients = []
-    for step in reversed(list(zip(stacks, _inverses(stacks), circuit, strict=True))):
-        states, cotangents, gradient = undo_stack(states, cotangents, *step)
-        gradients.append(gradient)
-    found = [cotangents, *gradients[::-1]]
-    linear = zip(moving, map(ad.is_undefined_primal, dots), strict=True)
-    return [None] * (1 + len(stacks)) + [found[i] if is_linear else None for i, is_linear in linear]
+    operands, dots = _split(rest, circuit, moving)
+    inverses, found = _inverses(circuit, operands), {}
+    for i, segment in reversed(list(enumerate(circuit))):
+        own = *operands[2 * i : 2 * i + 2], inverses[i], segment.gates, 2 * i + 2 in dots
+        states, cotangents, found[2 * i + 1], found[2 * i + 2] = undo_segment(
+            states, cotangents, *own
+        )
+    found[0] = cotangents
+
+    def gradient(i: int) -> Any:
+        if not ad.is_undefined_primal(dots[i]) or found[i] is None:
+            return None
+        return found[i] if found[i].shape == dots[i].aval.shape else found[i].sum(0, keepdims=True)
+
+    return [None] * (1 + len(operands)) + list(map(gradient, moving))
 
 
 def _tangent_jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
@@ -93,7 +148,8 @@ def _tangent_jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any
 
 
 def _batching_rule(size: int, operands: Sequence[Any], dims: Any, **params: Any) -> jax.Array:
-    return over_joined_batches(partial(bind, _tangent_p, **params), size, operands, dims)
+    shared = range(1, len(operands))
+    return over_joined_batches(partial(bind, _tangent_p, **params), size, operands, dims, shared)
 
 
 _tangent_p = define_composite(

@@ -1,25 +1,26 @@
-"""Fusing a circuit's gates on one and two wires into fewer gates on two wires."""
+"""Fusing gates on one and two wires into pairs, and merging diagonal gates into tables."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 
-class GateWires(NamedTuple):
-    wires: tuple[int, ...]
-    is_diagonal: bool
+from tenferro_jax._plan.statevector.records import Gate, Kind
 
-    @property
-    def size(self) -> int:
-        return (2 if self.is_diagonal else 4) ** len(self.wires)
+_MOST_TABLE_WIRES = 10  # so that a table stays in the L1 cache
+_LEAST_SPARE_WIRES = 6  # a table costs more to build than it saves unless the state is far larger
+_LEAST_MERGED = 3
+_MOST_WAITING = 512
 
 
 class FusedGate(NamedTuple):
-    wires: tuple[int, ...]
+    wires: tuple[int, ...]  # none for a gate that stays as it is
     members: list[int]  # positions in the circuit, in the order in which they apply
 
 
-def fuse_gates(gates: Sequence[GateWires], qubits: int) -> list[FusedGate]:
-    """A gate on no wire, on more than two, or on a state of one qubit stays as it is."""
+def fuse_gates(gates: Sequence[Gate], qubits: int) -> list[FusedGate]:
+    """A phase stays as it is. So does a gate on no wire, on more than two, or on the only one."""
     fused: list[FusedGate] = []
     latest: dict[int, FusedGate] = {}  # on each wire, if it can take more members
     waiting: dict[int, list[int]] = {}  # one-wire gates with no such gate before them
@@ -37,17 +38,92 @@ def fuse_gates(gates: Sequence[GateWires], qubits: int) -> list[FusedGate]:
         if len(lone) % 2:
             start_pair(lone[-1], (lone[-1] + 1) % qubits)
 
-    for position, (wires, _) in enumerate(gates):
-        if len(wires) == 2:
+    for position, gate in enumerate(gates):
+        wires, may_fuse = gate.all_wires, gate.kind != Kind.PHASE
+        if may_fuse and len(wires) == 2:
             first, second = map(latest.get, wires)
             (first if first and first is second else start_pair(*wires)).members.append(position)
-        elif len(wires) == 1 < qubits:
+        elif may_fuse and len(wires) == 1 < qubits:
             pair = latest.get(wires[0])
             (pair.members if pair else waiting.setdefault(wires[0], [])).append(position)
         else:
             flush(wires)
-            fused.append(FusedGate(wires, [position]))
+            fused.append(FusedGate((), [position]))
             for wire in wires:
                 latest.pop(wire, None)
     flush(range(qubits))
     return fused
+
+
+def merge_diagonals(gates: Sequence[Gate], qubits: int) -> list[FusedGate]:
+    """Diagonal gates commute, so each waits until a gate changes one of its wires."""
+    most = min(_MOST_TABLE_WIRES, qubits - _LEAST_SPARE_WIRES)
+    merged: list[FusedGate] = []
+    waiting: dict[int, frozenset[int]] = {}
+
+    def flush(first: int) -> None:
+        wires = _table_wires(waiting[first], list(waiting.values()), most)
+        members = [i for i, own in waiting.items() if own <= wires]
+        if len(members) < _LEAST_MERGED:
+            wires, members = frozenset(), [first]
+        merged.append(FusedGate(tuple(sorted(wires)), members))
+        for i in members:
+            del waiting[i]
+
+    for position, gate in enumerate(gates):
+        if gate.is_diagonal and gate.kind != Kind.PHASE and 0 < len(gate.all_wires) < most:
+            waiting[position] = frozenset(gate.all_wires)
+            if len(waiting) > _MOST_WAITING:
+                flush(next(iter(waiting)))
+            continue
+        mixed = gate.mixed
+        for i in [i for i, own in waiting.items() if not own.isdisjoint(mixed)]:
+            if i in waiting:
+                flush(i)
+        merged.append(FusedGate((), [position]))
+    while waiting:
+        flush(next(iter(waiting)))
+    return merged
+
+
+def _table_wires(
+    wires: frozenset[int], waiting: Sequence[frozenset[int]], most: int
+) -> frozenset[int]:
+    """Grows by the wires that admit the most gates for their number."""
+    while gains := Counter(x for own in waiting if 0 < len(x := own - wires) <= most - len(wires)):
+        wires |= max(gains, key=lambda added: gains[added] / len(added))
+    return wires
+
+
+def embedding(
+    gate: Gate, wires: tuple[int, ...], side: int, as_matrix: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gate's matrix on `wires`, or its diagonal as one row, repeated up to `side`.
+
+    Each entry is a sign times the gate's value at a place, or just the sign where the place is -1.
+    """
+    columns = np.arange(side)[None]
+    rows = columns.T if as_matrix else columns
+
+    def picked(index: np.ndarray, chosen: Iterable[int]) -> np.ndarray:
+        number = 0 * index
+        for wire in chosen:
+            number = 2 * number + (index >> len(wires) - 1 - wires.index(wire) & 1)
+        return number
+
+    row, column, changed = picked(rows, gate.wires), picked(columns, gate.wires), rows ^ columns
+    is_odd = np.bitwise_count(picked(rows, gate.wires_with("YZ"))).astype(int) % 2
+    signs = 1 * (picked(changed, (x for x in wires if x not in gate.mixed)) == 0)
+    if gate.kind == Kind.ROTATION:
+        flipped = picked(changed, gate.mixed)
+        places = 1 * (flipped == (1 << len(gate.mixed)) - 1)
+        signs = signs * np.where(places, 1 - 2 * is_odd, flipped == 0)
+    elif gate.kind == Kind.PARITY:
+        places = is_odd
+    else:
+        places = (row << gate.width) + column if gate.is_matrix else row
+    places = np.where(signs, places, -1)
+    for wire, value in gate.controls:
+        acts = picked(rows, [wire]) == value
+        places, signs = np.where(acts, places, -1), np.where(acts, signs, changed == 0)
+    return places.astype(np.int8 if gate.size <= 128 else np.int16), signs.astype(np.int8)

@@ -1,11 +1,11 @@
-"""Planning two-wire gates: few passes, each over tiles that hold all its gates' wires."""
+"""Planning gates, forward and backward: the kernel, and its tables of passes and gates."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tenferro_jax._plan.cache import planned
-from tenferro_jax._plan.statevector.fusing import GateWires
 from tenferro_jax._plan.statevector.passes import (
     Pass,
     PassKernel,
@@ -15,51 +15,74 @@ from tenferro_jax._plan.statevector.passes import (
     pass_table,
     tiled,
 )
+from tenferro_jax._plan.statevector.records import Gate, Gates, Kind, control_masks, term_masks
+from tenferro_jax._plan.statevector.schedule import entry_count, schedule
 from tenferro_jax._plan.steps import Buffer, Constant, Plan, Step
 from tenferro_jax._plan.tables import table_constant
 from tenferro_jax._plan.target import KIB, Target
 
 _TILES_BYTES = 64 * KIB  # of the one tile going forward, or of the two going backward
 _MOST_APPLIED, _MOST_UNDONE = 32, 18  # in one pass; the second must fit sm_75's shared memory
-_LOOKAHEAD = 256  # gates
 
-# Mirrors gates.cuh.
-_ENTRY = np.dtype([("matrix", "u4"), ("is_diagonal", "u1"), ("bits", "u1", 19)])
+# These mirror staged_gates.cuh.
+_PAIR, _DIAGONAL_PAIR, _DENSE, _DIAGONAL, _PHASE, _CONTINUED = range(6)
+_WALK_BYTES, _BITS, _TABLE_BITS = 256, 18, 48
+_ENTRY = np.dtype(
+    [
+        *((name, "u8") for name in ("start", "table", "controls", "required", "signs")),
+        ("flipped", "u2"),
+        *((name, "u1") for name in ("method", "width", "size")),
+        ("bits", "u1", _BITS),
+        ("table_width", "u1"),
+        ("table_bits", "u1", _TABLE_BITS),
+    ]
+)
+
+
+class Strides(NamedTuple):
+    """Between the states of a batch; zero for what they share."""
+
+    values: int
+    costs: int
+    gradients: int
 
 
 @planned.latest(256)
 def plan_gates(
-    gates: tuple[GateWires, ...], count: int, qubits: int, dtype: np.dtype, target: Target
+    gates: Gates, count: int, qubits: int, dtype: np.dtype, strides: Strides, target: Target
 ) -> Plan:
+    only_pairs = all(gate.is_pair for gate in gates)
+
     def shared_bytes(states: TiledStates) -> int:
-        return states.tile_bytes + _staged_bytes(_MOST_APPLIED, 1, dtype)
+        return states.tile_bytes + _staged_bytes(_MOST_APPLIED, 1, dtype, only_pairs)
 
     states = largest_tiles(tiled(count, qubits, dtype, _TILES_BYTES), shared_bytes, target)
     passes = list(schedule(gates, states, _MOST_APPLIED))
     kernel = PassKernel(
         "apply_gates",
         states,
-        len(gates),
+        strides,
         _MOST_APPLIED,
         shared_bytes(states),
         target=target,
         strategy=_strategy("gates", gates, passes),
-        bytes=2 * states.bytes * len(passes),
+        bytes=2 * _bytes_read(states, passes),
         flops=_flops(gates, states),
+        only_pairs=only_pairs,
     )
     writes = states.buffer("result"), states.counters()
-    step = Step(kernel, ("passes", "entries", "matrices"), writes, overwrites="states")
-    return Plan((step,), _tables(gates, passes, states, range(len(gates))))
+    step = Step(kernel, ("passes", "entries", "values", "costs"), writes, overwrites="states")
+    return Plan((step,), _tables(gates, passes, states))
 
 
 @planned.latest(256)
 def plan_undoing(
-    gates: tuple[GateWires, ...], count: int, qubits: int, dtype: np.dtype, target: Target
+    gates: Gates, count: int, qubits: int, dtype: np.dtype, strides: Strides, target: Target
 ) -> Plan:
-    sums = 32 * _MOST_UNDONE
+    sums, only_pairs = 32 * _MOST_UNDONE, all(gate.is_pair for gate in gates)
 
     def shared_bytes(states: TiledStates) -> int:
-        staged = _staged_bytes(_MOST_UNDONE, 2, dtype)
+        staged = _staged_bytes(_MOST_UNDONE, 2, dtype, only_pairs)
         return 2 * states.tile_bytes + staged + states.sums_bytes(sums)
 
     states = tiled(count, qubits, dtype, _TILES_BYTES // 2).for_sums()
@@ -68,91 +91,98 @@ def plan_undoing(
     kernel = PassKernel(
         "undo_gates",
         states,
-        len(gates),
+        strides,
         _MOST_UNDONE,
         shared_bytes(states),
         target=target,
         strategy=_strategy("gates undone, with their gradients,", gates, passes),
-        bytes=4 * states.bytes * len(passes),
+        bytes=4 * _bytes_read(states, passes),
         flops=3 * _flops(gates, states),
+        only_pairs=only_pairs,
     )
+    has_gaps = sum(gate.size for gate in gates) < strides.gradients
     results = (
         states.buffer("first states"),
         states.buffer("first cotangents"),
-        Buffer("gradients", count * len(gates) * 16, dtype),
+        Buffer("gradients", count * strides.gradients, dtype, zeroed=has_gaps),
     )
     partials = Buffer("partials", count * kernel.parts * sums, np.dtype("float64"))
-    reads = "passes", "entries", "matrices", "inverses", "cotangents"
+    reads = "passes", "entries", "values", "costs", "inverses", "cotangents"
     step = Step(kernel, reads, (*results, partials, states.counters(len(passes))), "states")
-    tables = _tables(gates[::-1], passes, states, range(len(gates))[::-1])
+    tables = _tables(gates[::-1], passes, states)
     return Plan((step,), tables, tuple(buffer.name for buffer in results))
 
 
-def schedule(gates: Sequence[GateWires], states: TiledStates, most: int) -> Iterator[Pass]:
-    """Each pass's tile grows greedily, by the bits that admit the most gates for their number."""
-    in_line = (1 << min(line_bits(states.dtype), states.qubits)) - 1
-    waiting: list[int] = []
-    following = 0
-    while waiting or following < len(gates):
-        added = range(following, min(following + _LOOKAHEAD - len(waiting), len(gates)))
-        waiting, following = [*waiting, *added], added.stop
-        needs, tile = _needed_bits([gates[i] for i in waiting], states.qubits), in_line
-        while True:
-            new_bits = np.bitwise_count(needs & ~tile)
-            fits = (new_bits > 0) & (new_bits <= states.used_bits - tile.bit_count())
-            if not fits.any() or (new_bits == 0).sum() >= most:
-                break
-            options = needs[fits] | tile
-            gained = (needs[new_bits > 0] & ~options[:, None] == 0).sum(1)
-            tile = int(options[np.argmax(gained / new_bits[fits])])
-        while tile.bit_count() < states.used_bits:
-            tile |= tile + 1  # its lowest free bit
-        members = [waiting[i] for i in np.flatnonzero(needs & ~tile == 0)[:most]]
-        waiting = [i for i in waiting if i not in members]
-        yield Pass([1 << bit for bit in range(states.qubits) if tile >> bit & 1], members)
-
-
-def _needed_bits(gates: Sequence[GateWires], qubits: int) -> np.ndarray:
-    """The bits of each gate and of those that must come before it. Diagonal gates commute."""
-    after_any, after_dense, needs = [0] * qubits, [0] * qubits, []
-    for wires, is_diagonal in gates:
-        need = 0
-        for wire in wires:
-            need |= 1 << qubits - 1 - wire | (after_dense if is_diagonal else after_any)[wire]
-        for wire in wires:
-            after_any[wire] |= need
-            after_dense[wire] |= 0 if is_diagonal else need
-        needs.append(need)
-    return np.array(needs, np.int64)
-
-
-def _staged_bytes(gates: int, matrices: int, dtype: np.dtype) -> int:
+def _staged_bytes(entries: int, matrices: int, dtype: np.dtype, only_pairs: bool) -> int:
     """With the ticket."""
-    return gates * (16 * matrices * dtype.itemsize + 64) + 16
+    walks = 1 if only_pairs else entries
+    return entries * (16 * matrices * dtype.itemsize + 64) + walks * _WALK_BYTES + 16
 
 
-def _strategy(what: str, gates: Sequence[GateWires], passes: Sequence[Pass]) -> str:
+def _strategy(what: str, gates: Gates, passes: Sequence[Pass]) -> str:
     return f"{len(gates)} fused {what} in {len(passes)} pass{'es' * (len(passes) != 1)}"
 
 
-def _flops(gates: Sequence[GateWires], states: TiledStates) -> int:
-    return 8 * states.size * sum(1 if gate.is_diagonal else 4 for gate in gates)
+def _bytes_read(states: TiledStates, passes: Sequence[Pass]) -> int:
+    """A state of one tile stays in shared memory from pass to pass."""
+    return states.bytes * (len(passes) if states.tiles > 1 else 1)
 
 
-def _tables(
-    gates: Sequence[GateWires], passes: Sequence[Pass], states: TiledStates, matrices: Sequence[int]
-) -> tuple[Constant, ...]:
-    entries = []
-    for basis, members in passes:
-        for member in members:
-            wires, is_diagonal = gates[member]
-            own = [basis.index(1 << states.qubits - 1 - wire) for wire in reversed(wires)]
-            bits = own + _across_banks([x for x in range(states.tile_bits) if x not in own], states)
-            entries.append((matrices[member], is_diagonal, bits + [0] * (19 - len(bits))))
+def _flops(gates: Gates, states: TiledStates) -> int:
+    sides = ((1 if gate.is_diagonal else 1 << gate.width, len(gate.controls)) for gate in gates)
+    return sum(8 * side * (states.size >> controls) for side, controls in sides)
+
+
+def _tables(gates: Gates, passes: Sequence[Pass], states: TiledStates) -> tuple[Constant, ...]:
+    entries = [
+        [entry for member in members for entry in _entries(gates[member], basis, states)]
+        for basis, members in passes
+    ]
+    counted = [Pass(x.basis, range(len(own))) for x, own in zip(passes, entries, strict=True)]
     return (
-        table_constant("passes", pass_table(passes)),
-        table_constant("entries", np.array(entries, _ENTRY)),
+        table_constant("passes", pass_table(counted)),
+        table_constant("entries", np.array([x for own in entries for x in own], _ENTRY)),
     )
+
+
+def _entries(gate: Gate, basis: Sequence[int], states: TiledStates) -> Iterator[tuple[Any, ...]]:
+    last, (controls, required) = states.qubits - 1, control_masks(gate, states.qubits)
+    flips, signs = term_masks(gate, states.qubits)
+    if gate.kind == Kind.ROTATION:
+        spanning = [bit for bit, vector in enumerate(basis) if flips >> vector.bit_length() - 1 & 1]
+        own, flipped = spanning[-1:], sum(1 << bit for bit in spanning)
+    else:
+        own = [basis.index(1 << last - wire) for wire in gate.wires[::-1] if gate.is_matrix]
+        flipped = 1 << own[0] if own else 0
+    others = _across_banks([x for x in range(states.tile_bits) if x not in own], states)
+    if controls:  # they go last, so that whole warps skip the same groups
+        others.sort(key=lambda bit: bit < len(basis) and basis[bit] & controls != 0)
+    bits = own + others
+    has_table = gate.kind in (Kind.DIAGONAL, Kind.PHASE)
+    table_bits = [last - wire for wire in gate.wires[::-1] if has_table]
+    for part in range(entry_count(gate)):
+        yield (
+            gate.start + 16 * part,
+            gate.cost if gate.kind == Kind.PHASE else gate.start,
+            controls,
+            required,
+            signs,
+            flipped or 1 << bits[0],
+            _CONTINUED if part else _method(gate),
+            gate.width,
+            min(gate.size, 16),
+            bits + [0] * (_BITS - len(bits)),
+            len(table_bits),
+            table_bits + [0] * (_TABLE_BITS - len(table_bits)),
+        )
+
+
+def _method(gate: Gate) -> int:
+    if gate.is_pair:
+        return _DIAGONAL_PAIR if gate.is_diagonal else _PAIR
+    if gate.kind == Kind.PHASE:
+        return _PHASE
+    return _DENSE if gate.is_matrix else _DIAGONAL
 
 
 def _across_banks(bits: Sequence[int], states: TiledStates) -> list[int]:

@@ -108,7 +108,7 @@ class PassKernel:
 
     function: str
     states: TiledStates
-    member_count: int  # gates or terms
+    sizes: tuple[int, ...]  # its last parameters
     most_in_pass: int
     shared_bytes: int
     target: Target
@@ -117,6 +117,7 @@ class PassKernel:
     flops: int
     conjugate: bool = False
     is_hermitian: bool = False  # the bras are the kets, conjugated
+    only_pairs: bool = False  # every gate is one, so the code for the others is left out
     side_by_side: int = 1  # how many passes are sure to be free to run together
 
     @property
@@ -154,3 +155,19 @@ def largest_tiles(
     ):
         states = replace(states, used_bits=states.used_bits - 1)
     return states
+
+
+def basis_for(rests: np.ndarray, states: TiledStates) -> tuple[list[int], np.ndarray]:
+    """A tile's basis by Gaussian elimination, and what is left of each mask outside its span."""
+    basis: list[int] = []
+    pivots = 0
+    while len(basis) < states.used_bits:
+        if len(basis) < line_bits(states.dtype) or not rests.any():
+            vector = ~pivots & pivots + 1  # the lowest bit that is no pivot
+        else:
+            values, counts = np.unique(rests[rests != 0], return_counts=True)
+            vector = int(values[counts.argmax()])
+        pivot = 1 << vector.bit_length() - 1
+        basis = [x ^ vector if x & pivot else x for x in basis] + [vector]
+        rests, pivots = np.where(rests & pivot, rests ^ vector, rests), pivots | pivot
+    return sorted(basis), rests

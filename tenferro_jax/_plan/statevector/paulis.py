@@ -11,7 +11,7 @@ from tenferro_jax._plan.statevector.passes import (
     Pass,
     PassKernel,
     TiledStates,
-    line_bits,
+    basis_for,
     pass_table,
     tiled,
 )
@@ -48,27 +48,11 @@ def schedule(flips: Sequence[int], states: TiledStates) -> Iterator[Pass]:
     following = iter(terms)
     waiting: list[int] = []
     while waiting := [*waiting, *islice(following, _LOOKAHEAD - len(waiting))]:
-        basis, rests = _basis_for(np.array(waiting, np.int64), states)
+        basis, rests = basis_for(np.array(waiting, np.int64), states)
         members = [term for i in np.flatnonzero(rests == 0) for term in terms[waiting[i]]]
         for first in range(0, len(members), _MOST_IN_PASS):
             yield Pass(basis, members[first : first + _MOST_IN_PASS])
         waiting = [waiting[i] for i in np.flatnonzero(rests)]
-
-
-def _basis_for(rests: np.ndarray, states: TiledStates) -> tuple[list[int], np.ndarray]:
-    """A tile's basis by Gaussian elimination, and what is left of each mask outside its span."""
-    basis: list[int] = []
-    pivots = 0
-    while len(basis) < states.used_bits:
-        if len(basis) < line_bits(states.dtype) or not rests.any():
-            vector = ~pivots & pivots + 1  # the lowest bit that is no pivot
-        else:
-            values, counts = np.unique(rests[rests != 0], return_counts=True)
-            vector = int(values[counts.argmax()])
-        pivot = 1 << vector.bit_length() - 1
-        basis = [x ^ vector if x & pivot else x for x in basis] + [vector]
-        rests, pivots = np.where(rests & pivot, rests ^ vector, rests), pivots | pivot
-    return sorted(basis), rests
 
 
 def plan_overlaps(
@@ -86,7 +70,7 @@ def plan_overlaps(
     kernel = PassKernel(
         "pauli_overlaps",
         states,
-        terms,
+        (terms,),
         _MOST_IN_PASS,
         states.tile_bytes + 16 * _MOST_IN_PASS + states.sums_bytes(2 * _MOST_IN_PASS) + 16,
         target=target,
@@ -111,7 +95,7 @@ def plan_sum(
     kernel = PassKernel(
         "pauli_sum",
         states,
-        terms,
+        (terms,),
         _MOST_IN_PASS,
         states.tile_bytes + (16 + dtype.itemsize) * _MOST_IN_PASS + 16,
         target=target,
