@@ -1,10 +1,10 @@
-"""State vectors: gradients that undo their gates, gates forward, Pauli sums and samples."""
+"""State vectors: gradients that undo their gates, gates, Pauli sums, samples and algorithms."""
 
 import argparse
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,6 +16,8 @@ import numpy as np
 from scipy.stats import chisquare
 
 import tenferro_jax as tj
+from benchmarks.cases import circuits
+from benchmarks.cases.circuits import compiled, random_state, timed
 from benchmarks.harness import timing
 from benchmarks.harness.bars import Bar, Row, first_run, print_rows, relative_error, typical_seconds
 from benchmarks.peers.statevector import gate_by_gate, xor_loop
@@ -28,28 +30,13 @@ Generator = np.random.Generator
 _MOST_UNROLLED_TERMS = 100  # TensorCircuit-NG compiles each term apart
 
 
-def _state(rng: Generator, qubits: int) -> jax.Array:
-    normal = jax.jit(partial(jax.random.normal, shape=(2**qubits,), dtype=np.complex64))
-    return normal(jax.random.key(rng.integers(2**31))) * np.float32(2 ** (-qubits / 2))
-
-
-def _compiled(fn: Callable[..., Any], *operands: Any) -> Any:
-    return jax.jit(fn).lower(*operands).compile()
-
-
-def _timed(fn: Callable[..., Any], *operands: Any) -> tuple[float, Any]:
-    run = partial(_compiled(fn, *operands), *operands)
-    result = jax.block_until_ready(run())
-    return typical_seconds(run, least_runs=3), result
-
-
 def _by_tensorcircuit(name: str, *operands: Any, **static: Any) -> dict[str, float]:
     """Its time for one of its functions, if it is installed and the card has the memory."""
     if not find_spec("tensorcircuit"):
         return {}
     function = getattr(import_module("benchmarks.peers.tensorcircuit_ng"), name)
     try:
-        return {"TensorCircuit-NG": _timed(partial(function, **static), *operands)[0]}
+        return {"TensorCircuit-NG": timed(partial(function, **static), *operands)[0]}
     except jax.errors.JaxRuntimeError as error:
         print(f"TensorCircuit-NG fails: {first_line(error):.200}", file=sys.stderr)
         return {}
@@ -77,8 +64,8 @@ def gradient(rng: Generator, fewer: int) -> Iterator[Row]:
     qubits = 30 - fewer
     for layers in 20, 40:
         angles = jnp.asarray(rng.uniform(-3, 3, (layers, qubits, 2)), np.float32)
-        forward, value = _timed(_energy, angles)
-        both = _compiled(jax.value_and_grad(_energy), angles)
+        forward, value = timed(_energy, angles)
+        both = compiled(jax.value_and_grad(_energy), angles)
         error = relative_error(both(angles)[0], value)
         seconds = typical_seconds(partial(both, angles))
         states = both.memory_analysis().temp_size_in_bytes / (8 << qubits)
@@ -90,8 +77,8 @@ def gradient(rng: Generator, fewer: int) -> Iterator[Row]:
 def agreement(rng: Generator, fewer: int) -> Iterator[Row]:
     for dtype, bound in ("float32", 1e-4), ("float64", 1e-11):
         angles = jnp.asarray(rng.uniform(-3, 3, (4, 10, 2)), dtype)
-        seconds, undone = _timed(jax.grad(_energy), angles)
-        peer, stored = _timed(jax.grad(partial(_energy, unitary=False)), angles)
+        seconds, undone = timed(jax.grad(_energy), angles)
+        peer, stored = timed(jax.grad(partial(_energy, unitary=False)), angles)
         bar = Bar("difference", relative_error(undone, stored), bound, False)
         case = f"4 layers, 10 qubits, {dtype}"
         yield Row(case, "gradient", seconds, {"stored": peer}, [bar.value], bar.is_met, (), [bar])
@@ -113,8 +100,8 @@ def rounding(rng: Generator, fewer: int) -> Iterator[Row]:
 
     for count in 10, 100, 1000, 10_000:
         gates, wires = _random_gates(rng, 12, count)
-        single = _state(rng, 12), jnp.asarray(gates, np.complex64), _state(rng, 12)
-        seconds, results = _timed(partial(both, wires), *single)
+        single = random_state(rng, 12), jnp.asarray(gates, np.complex64), random_state(rng, 12)
+        seconds, results = timed(partial(both, wires), *single)
         exact = jax.jit(partial(both, wires))(*(x.astype(complex) for x in single))
         errors = list(map(relative_error, results, exact))
         yield Row(f"{count} gates, 12 qubits", "gradient", seconds, {}, errors, max(errors) < 1e-4)
@@ -134,10 +121,10 @@ def forward(rng: Generator, fewer: int) -> Iterator[Row]:
         in_order = path_in_order(1 + len(wires))
         return tj.einsum(*operands, labels, optimize=in_order).ravel()
 
-    operands = _state(rng, qubits), jnp.asarray(gates, np.complex64)
-    seconds, result = _timed(partial(apply_gates, wires=wires), *operands)
-    plain, expected = _timed(partial(gate_by_gate, wires=wires), *operands)
-    peers = {"einsum": _timed(by_einsum, *operands)[0], "plain JAX": plain}
+    operands = random_state(rng, qubits), jnp.asarray(gates, np.complex64)
+    seconds, result = timed(partial(apply_gates, wires=wires), *operands)
+    plain, expected = timed(partial(gate_by_gate, wires=wires), *operands)
+    peers = {"einsum": timed(by_einsum, *operands)[0], "plain JAX": plain}
     peers |= _by_tensorcircuit("apply_gates", *operands, wires=wires)
     error = relative_error(result, expected)
     bars = [Bar("x einsum", peers["einsum"] / seconds, 1.3)]
@@ -152,15 +139,15 @@ def _random_terms(rng: Generator, qubits: int, count: int) -> list[str]:
 
 
 def _pauli_row(rng: Generator, name: str, qubits: int, terms: Sequence[str]) -> Row:
-    state, weights = _state(rng, qubits), jnp.asarray(rng.normal(size=len(terms)), np.float32)
+    state, weights = random_state(rng, qubits), jnp.asarray(rng.normal(size=len(terms)), np.float32)
 
     def ours(state: jax.Array, weights: jax.Array) -> jax.Array:
         return expectation(state, terms, weights)
 
     tj.cuda.clear_cache(disk=True)
-    compiling, _ = first_run(lambda: _compiled(ours, state, weights))
-    seconds, value = _timed(ours, state, weights)
-    loop, expected = _timed(lambda x, c: xor_loop(x, terms, c), state, weights)
+    compiling, _ = first_run(lambda: compiled(ours, state, weights))
+    seconds, value = timed(ours, state, weights)
+    loop, expected = timed(lambda x, c: xor_loop(x, terms, c), state, weights)
     # A random state's terms nearly vanish, so this is relative to their typical size.
     error = float(abs(value - expected) / jnp.linalg.norm(weights)) * 2 ** (qubits / 2)
     bars = [Bar("x loop", loop / seconds, 5), Bar("compile s", compiling, 2, False)]
@@ -177,10 +164,10 @@ def paulis(rng: Generator, fewer: int) -> Iterator[Row]:
 
 def samples(rng: Generator, fewer: int) -> Iterator[Row]:
     qubits, shots = 30 - fewer, 10**6
-    state = _state(rng, qubits)
+    state = random_state(rng, qubits)
     skewed = apply_gates(state, [rng.random(4), rng.random(2)], [(0, -1), 1])
-    seconds, bits = _timed(partial(sample, shots=shots), jax.random.key(0), skewed)
-    copy = _timed(jnp.copy, state)[0]
+    seconds, bits = timed(partial(sample, shots=shots), jax.random.key(0), skewed)
+    copy = timed(jnp.copy, state)[0]
     seen = np.bincount(np.asarray(bits)[:, [0, 1, -1]] @ [4, 2, 1], minlength=8)
     expected = shots * np.asarray(probabilities(skewed, [0, 1, -1]), float)
     fit = Bar("chi-squared p", chisquare(seen, expected, sum_check=False).pvalue, 1e-3)
@@ -189,7 +176,10 @@ def samples(rng: Generator, fewer: int) -> Iterator[Row]:
     yield Row(case, "sample", seconds, {"copy": copy}, [], fit.is_met, (), bars)
 
 
-GROUPS = {fn.__name__: fn for fn in (gradient, agreement, rounding, forward, paulis, samples)}
+GROUPS = {
+    fn.__name__: fn
+    for fn in (gradient, agreement, rounding, forward, paulis, samples, *circuits.GROUPS)
+}
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 
 def gate_by_gate(state: jax.Array, gates: jax.Array, wires: Sequence[Sequence[int]]) -> jax.Array:
@@ -22,20 +23,28 @@ def gate_by_gate(state: jax.Array, gates: jax.Array, wires: Sequence[Sequence[in
     return state
 
 
-def xor_loop(state: jax.Array, terms: Sequence[str], coefficients: jax.Array) -> jax.Array:
-    """The weighted sum of expectation values, on up to 32 qubits."""
+def pauli_table(terms: Sequence[str], state: jax.Array) -> tuple[np.ndarray, ...]:
+    """The flips, signs and phase of each term, on up to 32 qubits."""
     last = state.size.bit_length() - 2
 
     def masks(letters: str) -> np.ndarray:
         bits = ([1 << last - int(x[1:]) for x in term.split() if x[0] in letters] for term in terms)
         return np.array(list(map(sum, bits)), np.uint32)
 
+    return masks("XY"), masks("YZ"), np.array([(-1j) ** x.count("Y") for x in terms], state.dtype)
+
+
+def term_times(state: jax.Array, flips: jax.Array, signs: jax.Array, phase: ArrayLike) -> jax.Array:
+    index = lax.iota(np.uint32, state.size)
+    flipped = state.at[index ^ flips].get(mode="promise_in_bounds")
+    return phase * jnp.where(lax.population_count(index & signs) % 2 == 1, -flipped, flipped)
+
+
+def xor_loop(state: jax.Array, terms: Sequence[str], coefficients: jax.Array) -> jax.Array:
+    """The weighted sum of expectation values."""
+
     def value(term: tuple[jax.Array, ...]) -> jax.Array:
         flips, signs, phase = term
-        index = lax.iota(np.uint32, state.size)
-        products = state.conj() * state.at[index ^ flips].get(mode="promise_in_bounds")
-        is_negated = lax.population_count(index & signs) % 2 == 1
-        return (phase * jnp.where(is_negated, -products, products).sum()).real
+        return (phase * (state.conj() * term_times(state, flips, signs, 1)).sum()).real
 
-    phases = np.array([(-1j) ** term.count("Y") for term in terms], state.dtype)
-    return (coefficients * lax.map(value, (masks("XY"), masks("YZ"), phases))).sum()
+    return (coefficients * lax.map(value, pauli_table(terms, state))).sum()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
@@ -9,12 +10,23 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from tenferro_jax._ops.core import jaxprs
 from tenferro_jax._ops.core.composite import expanded_bodies
 from tenferro_jax._ops.core.primitive import OPS
+from tenferro_jax._ops.core.sharding import mesh_axes
 from tenferro_jax._plan.target import Target
 
 # By the start of a primitive's name: each result is the operand in the same place.
 VIEWS = ("reshape", "squeeze", "stop_gradient", "optimization_barrier", "name", "pvary", "pcast")
 LOOPS = ("scan", "while", "Scan3")
-_NEVER_IN_PLACE = ("dot_general", "transpose", "gather", "rev", "fft", "conv", "ffi_call")
+_NEVER_IN_PLACE = (
+    "dot_general",
+    "transpose",
+    "gather",
+    "rev",
+    "fft",
+    "conv",
+    "ffi_call",
+    "all_to_all",
+    "ppermute",
+)
 
 
 @dataclass(eq=False)
@@ -30,7 +42,7 @@ class _Instruction(NamedTuple):
 
 
 def peak_bytes(jaxpr: Jaxpr, target: Target) -> int:
-    """With the arguments, none of which is donated."""
+    """On each device of an explicit mesh, and with the arguments, none of which is donated."""
     inputs = _arrays_for([*jaxpr.constvars, *jaxpr.invars])
     return sum(x.bytes for x in inputs) + _peak_beyond(inputs, jaxpr, target, keeps_inputs=True)
 
@@ -60,7 +72,13 @@ def _peak_beyond(inputs: list[_Array], jaxpr: Jaxpr, target: Target, keeps_input
 
 
 def _arrays_for(variables: Iterable[Any]) -> list[_Array]:
-    return [_Array(jaxprs.byte_count(x.aval)) for x in variables]
+    return [_Array(jaxprs.byte_count(x.aval) // _shard_count(x.aval)) for x in variables]
+
+
+def _shard_count(aval: Any) -> int:
+    if not jaxprs.byte_count(aval):
+        return 1
+    return prod(aval.sharding.mesh.shape[axis] for axes in mesh_axes(aval) for axis in axes)
 
 
 def _trace(

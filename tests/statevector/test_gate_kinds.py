@@ -267,7 +267,7 @@ def test_bad_controls_terms_and_layers_are_named():
     with pytest.raises(ValueError, match="Controlled: values must be 0 or 1"):
         Controlled(X, (2,))
     with pytest.raises(TypeError, match="Rotations: paulis must be a list of strings"):
-        Rotations("X0", [1])
+        Rotations([0], [1])
     with pytest.raises(ValueError, match="apply_layers: parameters must be arrays whose first"):
         apply_layers(np.ones(2), lambda _: ([], []), (np.ones(2), np.ones(3)))
     with pytest.raises(TypeError, match=r"apply_layers: layer must return \(gates, wires\)"):

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from tenferro_jax._codegen import launch_of
 from tenferro_jax._plan.statevector import gates, paulis
 from tenferro_jax._plan.statevector.fusing import fuse_gates, merge_diagonals
+from tenferro_jax._plan.statevector.passes import tiled
 from tenferro_jax._plan.statevector.records import Gate, Kind, mask_of
 from tenferro_jax._plan.statevector.schedule import entry_count, schedule
-from tenferro_jax._plan.statevector.passes import tiled
 from tenferro_jax._plan.target import TARGETS
 from tenferro_jax._runtime.compiler import compile_source
 

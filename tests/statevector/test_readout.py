@@ -1,4 +1,4 @@
-"""`probabilities` and `sample`."""
+"""Probabilities, samples, measurements and density matrices."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from jax.test_util import check_grads
 from scipy.stats import chisquare
 
 import tenferro_jax as tj
-from fuzz.families.statevector import marginals
+from fuzz.families.statevector import density_matrix, marginals
 from tests.support import slow
 from tests.support.backends import lowered_for_cuda, on_kernels, portably
 from tests.support.states import assert_near, random_state

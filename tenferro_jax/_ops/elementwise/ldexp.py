@@ -43,7 +43,13 @@ def _batching_rule(size: int, operands: Sequence[Any], dims: Sequence[Any]) -> j
     x, exponent = batch_at_front(operands[0], dims[0], size), operands[1]
     if dims[1] is None:
         return ldexp(x, exponent)
-    return times_power_of_two(x, jnp.expand_dims(exponent, range(1, x.ndim)))
+
+    def scaled(x: jax.Array, exponent: jax.Array) -> jax.Array:
+        return times_power_of_two(x, jnp.expand_dims(exponent, range(1, x.ndim)))
+
+    if any_sharded([x, exponent]):
+        return Placement([x, exponent], [range(x.ndim), [0]], range(x.ndim)).run(scaled)
+    return scaled(x, exponent)
 
 
 def _transpose_rule(cotangent: Any, x: Any, exponent: jax.Array) -> list[Any]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from tenferro_jax._ops.core.arguments import flag
@@ -17,9 +18,16 @@ from tenferro_jax._ops.core.primitive import whole
 from tenferro_jax._ops.elementwise.ldexp import ldexp
 from tenferro_jax._ops.statevector.fused_values import fused
 from tenferro_jax._ops.statevector.listing import Listed, Listing
+from tenferro_jax._ops.statevector.shards import Shards
 from tenferro_jax._ops.statevector.states import amplitude_dtype, as_batch, as_state, qubits_of
 from tenferro_jax._ops.statevector.unitary import Segment, apply_circuit, apply_unitary_circuit
-from tenferro_jax._plan.statevector.records import Kind
+from tenferro_jax._plan.statevector.exchanges import (
+    Router,
+    Stage,
+    has_split_cost,
+    local_wires,
+    on_each_device,
+)
 from tenferro_jax._runtime.nested_slices import INLINE
 from tenferro_jax._scalar import real_dtype
 
@@ -29,6 +37,7 @@ _MOST_INLINED = 16
 _LEAST_SHARED = 16  # gates in a row, for them to be worth a launch apart from the mapped ones
 
 Run = tuple[Listed, ...]
+Step = tuple[Segment, jax.Array, jax.Array]  # with its values and costs
 
 
 def apply_gates(
@@ -145,23 +154,93 @@ def _runs(gates: list[Listed], mapped: set[int]) -> Iterator[Run]:
 def _apply(
     state: jax.Array, arrays: list[jax.Array], runs: tuple[Run, ...], unitary: bool
 ) -> jax.Array:
+    shards, qubits = Shards.of(state), state.size.bit_length() - 1
+    if not shards or not _fits_in_shards(runs, shards.qubits, qubits):
+        return _apply_here(whole(state), list(map(whole, arrays)), runs, unitary, None)
+    costs, split = {}, PartitionSpec(None, shards.axes)
+
+    def on_shard(listed: Listed) -> Listed:
+        gate, _, cost = listed
+        if cost is None or not has_split_cost(gate, shards.qubits):
+            return listed
+        if cost not in costs:
+            shape, sharding = (-1, 1 << len(gate.wires)), NamedSharding(shards.mesh, split)
+            costs[cost] = jnp.reshape(arrays[cost], shape, out_sharding=sharding)
+        number = len(arrays) + list(costs).index(cost)
+        return listed._replace(
+            gate=gate._replace(cost=gate.cost >> shards.qubits), cost_array=number
+        )
+
+    runs = tuple(tuple(map(on_shard, run)) for run in runs)
+    used = {i for run in runs for _, *own in run for i in own}
+    operands = [whole(x) if i in used else None for i, x in enumerate(arrays)] + [*costs.values()]
+    specs = [PartitionSpec()] * len(arrays) + [split] * len(costs)
+    here = partial(_apply_here, runs=runs, unitary=unitary, shards=shards)
+    return shards.run(here, [state, operands], [shards.spec, specs], shards.spec)
+
+
+def _fits_in_shards(runs: tuple[Run, ...], sharded: int, qubits: int) -> bool:
+    """A gate that does not has about as many entries as the state, unless it is a rotation."""
+    most = qubits - 2 * sharded
+    too_wide = [x.gate for run in runs for x in run if len(local_wires(x.gate, sharded)) > most]
+    for gate in too_wide:
+        if gate.letters:
+            raise ValueError(
+                f"apply_gates: on {qubits} qubits in {1 << sharded} shards, a rotation may have at "
+                f"most {most} Xs and Ys, got {len(gate.mixed)}. Use fewer shards, or turn some of "
+                "them into Zs with one-wire gates."
+            )
+    return not too_wide
+
+
+def _apply_here(
+    state: jax.Array,
+    arrays: list[jax.Array],
+    runs: tuple[Run, ...],
+    unitary: bool,
+    shards: Shards | None,
+) -> jax.Array:
+    """On the whole state, or on this device's shard."""
     states = as_batch(state)
-    arrays = list(map(whole, arrays))
-    circuit, operands, exponents = [], [], []
+    qubits = qubits_of(states) + (shards.qubits if shards else 0)
+    steps, exponents = [], []
     for run in runs:
-        segment, values, costs, exponent = _prepared(run, arrays, qubits_of(states), states.dtype)
-        circuit.append(segment)
-        operands += values[None], costs[None]
+        step, exponent = _prepared(run, arrays, qubits, states.dtype)
+        steps.append(step)
         exponents += exponent
+    steps = list(_with_exchanges(steps, shards, qubits)) if shards and steps else steps
     states = ldexp(states, sum(exponents, jnp.int32(0))) if exponents else states
+    operands = [x.reshape(1, x.size) for _, *own in steps for x in own]
     apply = apply_unitary_circuit if unitary else apply_circuit
-    return apply(tuple(circuit), states, *operands).reshape(state.shape)
+    return apply(tuple(step[0] for step in steps), states, *operands).reshape(state.shape)
+
+
+def _with_exchanges(steps: list[Step], shards: Shards, qubits: int) -> Iterator[Step]:
+    router, dtype = Router(qubits, shards.qubits), steps[0][1].dtype
+    nothing = jnp.zeros(0, dtype), jnp.zeros(1, real_dtype(dtype))
+
+    def on_shard(stage: Stage, values: jax.Array, costs: jax.Array) -> Iterator[Step]:
+        if any(gate.is_wide for gate in stage.gates):
+            for gate in stage.gates:
+                local = gate.moved(range(-shards.qubits, qubits))._replace(start=0)
+                yield Segment((local,)), values[gate.start : gate.start + gate.size], costs
+            stage, (values, costs) = stage._replace(gates=()), nothing
+        gates, places = on_each_device(stage, shards.qubits, len(values))
+        options = jnp.concatenate([values, -values, jnp.arange(2).astype(dtype)])
+        own = options[jnp.asarray(places)[shards.number()]]
+        yield Segment(gates, shards.axes if stage.exchanges else ()), own, costs
+
+    for segment, values, costs in steps:
+        for stage in router.stages(segment.gates):
+            yield from on_shard(stage, values, costs)
+    for stage in router.way_home():
+        yield from on_shard(stage, *nothing)
 
 
 def _prepared(
     run: Run, arrays: list[jax.Array], qubits: int, dtype: np.dtype
-) -> tuple[Segment, jax.Array, jax.Array, list[jax.Array]]:
-    """A segment, its values and costs, and the powers of two that are left for the state."""
+) -> tuple[Step, list[jax.Array]]:
+    """With the powers of two that are left for the state."""
     phases = {x.cost_array for x in run if x.cost_array is not None}
     costs, cost_starts = _joined(arrays, phases, real_dtype(dtype))
     if run[0].gate.is_wide:  # taking a wide gate's entries by their places would need a huge table
@@ -169,19 +248,17 @@ def _prepared(
         for gate, array, _ in run:
             gates.append(gate._replace(start=gates[-1].start + gates[-1].size if gates else 0))
             parts.append(arrays[array].ravel()[gate.start : gate.start + gate.size].astype(dtype))
-        return Segment(tuple(gates)), jnp.concatenate(parts), costs, []
+        return (Segment(tuple(gates)), jnp.concatenate(parts), costs), []
     entries, starts = _joined(arrays, {x.array for x in run}, dtype)
     gates = [
         gate._replace(
             start=gate.start + starts[array],
-            cost=gate.cost + cost_starts[cost]
-            if gate.kind == Kind.PHASE and cost is not None
-            else 0,
+            cost=0 if cost is None else gate.cost + cost_starts[cost],
         )
         for gate, array, cost in run
     ]
     fewer, values, exponents = fused(gates, entries, qubits)
-    return Segment(fewer), values, costs, exponents
+    return (Segment(fewer), values, costs), exponents
 
 
 def _joined(

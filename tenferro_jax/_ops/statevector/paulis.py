@@ -1,21 +1,35 @@
 """`expectation` and `apply_paulis`."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from tenferro_jax._ops.statevector.pauli_primitives import overlaps, weighted_sum, y_counts
+from tenferro_jax._ops.statevector.pauli_primitives import overlaps, weighted_sum
+from tenferro_jax._ops.statevector.shards import Shards
 from tenferro_jax._ops.statevector.states import amplitude_dtype, as_batch, as_state
 from tenferro_jax._ops.statevector.terms import Y_PHASES, number_for_each, read_term, term_list
 from tenferro_jax._plan.cache import planned
 from tenferro_jax._plan.statevector.paulis import TermTables, term_tables
 from tenferro_jax._plan.statevector.records import term_masks
 from tenferro_jax._runtime.nested_slices import INLINE
+from tenferro_jax._scalar import real_dtype
+
+
+class _Group(NamedTuple):
+    """Terms that flip the same sharded qubits."""
+
+    tables: TermTables  # of their action within a shard
+    numbers: Any  # among all the terms
+    phases: Any  # on each shard
+
+
+Groups = dict[int, _Group]  # by those flips
 
 
 def expectation(
@@ -26,56 +40,103 @@ def expectation(
     "" is the identity. The state is not normalised. The result has the state's precision, and is
     real unless the coefficients are complex.
     """
-    state, tables = _state_and_tables("expectation", state, paulis)
-    weights = None if coefficients is None else _weights("expectation", coefficients, tables)
-    return _expectation(state, tables, weights)
+    state, groups, terms = _state_and_terms("expectation", state, paulis)
+    if coefficients is not None:
+        coefficients = number_for_each("expectation", "coefficients", coefficients, terms)
+    return _expectation(state, groups, coefficients)
 
 
 def apply_paulis(
     state: ArrayLike, paulis: Sequence[str], coefficients: Sequence[Any] | ArrayLike
 ) -> jax.Array:
     """The weighted sum of `P|state>` over terms such as "X0 Z3", in the state's shape."""
-    state, tables = _state_and_tables("apply_paulis", state, paulis)
-    return _apply_paulis(state, tables, _weights("apply_paulis", coefficients, tables))
+    state, groups, terms = _state_and_terms("apply_paulis", state, paulis)
+    weights = number_for_each("apply_paulis", "coefficients", coefficients, terms)
+    return _apply_paulis(state, groups, weights)
 
 
 @partial(jax.jit, inline=INLINE)
-def _expectation(state: jax.Array, tables: TermTables, weights: jax.Array | None) -> jax.Array:
-    states = as_batch(state)
-    found = overlaps(tables, states, conjugate=True)[0] if len(tables.entries) else states[0, :0]
-    values = (_phases(tables, states.dtype) * found).real
+def _expectation(state: jax.Array, groups: Groups, weights: jax.Array | None) -> jax.Array:
+    shards, dtype = Shards.of(state), amplitude_dtype(state)
+    if not groups:
+        values = jnp.zeros(0, real_dtype(dtype))
+    elif shards:
+        on_shard = partial(_values_over_shards, shards)
+        values = shards.run(
+            on_shard, [state, groups], [shards.spec, PartitionSpec()], PartitionSpec()
+        )
+    else:
+        values = (
+            groups[0].phases[0] * overlaps(groups[0].tables, as_batch(state), conjugate=True)[0]
+        ).real
     if weights is None:
         return values
-    dtype = states.dtype if weights.dtype.kind == "c" else values.dtype
+    dtype = dtype if weights.dtype.kind == "c" else values.dtype
     return (weights.astype(dtype) * values.astype(dtype)).sum()
 
 
+def _real_overlaps(
+    shards: Shards, groups: Groups, kets: jax.Array, bras: jax.Array | None
+) -> jax.Array:
+    def of_group(flips: int, group: _Group, kets: jax.Array, bras: jax.Array | None) -> jax.Array:
+        own = kets if bras is None and flips else bras
+        found = overlaps(group.tables, shards.partner(kets, flips), own, conjugate=True)[0]
+        return (group.phases[shards.number()] * found).real
+
+    # A gradient fetches each partner again, in place of keeping them all.
+    parts = [jax.checkpoint(partial(of_group, *item))(kets, bras) for item in groups.items()]
+    order = jnp.argsort(jnp.concatenate([group.numbers for group in groups.values()]))
+    return jax.lax.psum(jnp.concatenate(parts), shards.axes)[order]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _values_over_shards(shards: Shards, shard: jax.Array, groups: Groups) -> jax.Array:
+    return _real_overlaps(shards, groups, as_batch(shard), None)
+
+
+@_values_over_shards.defjvp
+def _values_jvp(shards: Shards, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The terms are Hermitian, so the bra gives half of the tangent, and no tangent is sent."""
+    shard, groups = operands
+    by_bra = _real_overlaps(shards, groups, as_batch(shard), as_batch(tangents[0]))
+    return _values_over_shards(shards, *operands), 2 * by_bra
+
+
 @partial(jax.jit, inline=INLINE)
-def _apply_paulis(state: jax.Array, tables: TermTables, weights: jax.Array) -> jax.Array:
-    states = as_batch(state)
-    if not len(weights):
-        return jnp.zeros_like(states).reshape(state.shape)
-    coefficients = _phases(tables, states.dtype) * weights.astype(states.dtype)
-    return weighted_sum(tables, coefficients[None], states).reshape(state.shape)
+def _apply_paulis(state: jax.Array, groups: Groups, weights: jax.Array) -> jax.Array:
+    shards = Shards.of(state)
+
+    def here(state: jax.Array, groups: Groups, weights: jax.Array) -> jax.Array:
+        states, sums = as_batch(state), []
+        for flips, (tables, numbers, phases) in groups.items():
+            own = weights[numbers] if shards else weights
+            coefficients = phases[shards.number() if shards else 0] * own.astype(states.dtype)
+            partner = shards.partner(states, flips) if shards else states
+            sums.append(weighted_sum(tables, coefficients[None], partner))
+        return (reduce(jnp.add, sums) if sums else jnp.zeros_like(states)).reshape(state.shape)
+
+    if not shards:
+        return here(state, groups, weights)
+    specs = shards.spec, PartitionSpec(), PartitionSpec()
+    return shards.run(here, [state, groups, weights], specs, shards.spec)
 
 
-def _phases(tables: TermTables, dtype: np.dtype) -> jax.Array:
-    return jnp.array(Y_PHASES, dtype)[y_counts(tables) % 4]
-
-
-def _weights(op: str, coefficients: Any, tables: TermTables) -> jax.Array:
-    return number_for_each(op, "coefficients", coefficients, len(tables.entries))
-
-
-def _state_and_tables(op: str, value: Any, paulis: Any) -> tuple[jax.Array, TermTables]:
-    state, qubits = as_state(op, value)
-    return state, _tables(op, term_list(op, paulis), qubits, amplitude_dtype(state))
+def _state_and_terms(op: str, value: Any, paulis: Any) -> tuple[jax.Array, Groups, int]:
+    (state, qubits), terms = as_state(op, value), term_list(op, paulis)
+    sharded = shards.qubits if (shards := Shards.of(state)) else 0
+    return state, _groups(op, terms, qubits, sharded, amplitude_dtype(state)), len(terms)
 
 
 @planned.latest(32)
-def _tables(op: str, terms: tuple[str, ...], qubits: int, dtype: np.dtype) -> TermTables:
-    masks = [
-        term_masks(read_term(op, f"paulis[{i}]", term, qubits), qubits)
-        for i, term in enumerate(terms)
-    ]
-    return term_tables([flips for flips, _ in masks], [signs for _, signs in masks], qubits, dtype)
+def _groups(op: str, terms: tuple[str, ...], qubits: int, sharded: int, dtype: np.dtype) -> Groups:
+    read = (read_term(op, f"paulis[{i}]", term, qubits) for i, term in enumerate(terms))
+    flips, signs = np.array([term_masks(x, qubits) for x in read], np.int64).reshape(-1, 2).T
+    local, groups = qubits - sharded, {}
+    firsts = np.arange(1 << sharded)[:, None] << local  # each shard's first index
+    turns = np.bitwise_count(flips & signs) + 2 * np.bitwise_count(firsts & signs)
+    for between in np.unique(flips >> local).tolist():
+        numbers = np.flatnonzero(flips >> local == between).astype(np.int32)
+        within = ((x[numbers] % (1 << local)).tolist() for x in (flips, signs))
+        tables = term_tables(next(within), next(within), local, dtype)
+        groups[between] = _Group(tables, numbers, np.array(Y_PHASES, dtype)[turns[:, numbers] % 4])
+    return groups

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from tenferro_jax._ops.core.arguments import whole_number
@@ -18,6 +19,7 @@ from tenferro_jax._ops.indexing.dynamic import dynamic_slice
 from tenferro_jax._ops.network.einsum import einsum
 from tenferro_jax._ops.statevector.circuit import apply_gates
 from tenferro_jax._ops.statevector.paulis import expectation
+from tenferro_jax._ops.statevector.shards import Shards
 from tenferro_jax._ops.statevector.states import (
     amplitude_dtype,
     as_batch,
@@ -86,13 +88,77 @@ def _state_and_wires(op: str, value: Any, wires: Any) -> tuple[jax.Array, Wires]
 
 @partial(jax.jit, static_argnums=1, inline=INLINE)
 def _probabilities(state: jax.Array, wires: Wires) -> jax.Array:
+    if shards := Shards.of(state):
+        return _probabilities_over_shards(shards, state, wires)
     flat = bind(_marginals_p, as_batch(state), wires=wires)
     return flat.reshape(-1 if state.ndim == 1 else (2,) * len(wires))
 
 
 @partial(jax.jit, static_argnums=1, inline=INLINE)
 def _sample(state: jax.Array, wires: Wires, draws: jax.Array) -> jax.Array:
-    return bind(_sample_p, as_batch(jax.lax.stop_gradient(state)), draws[None], wires=wires)[0]
+    state = jax.lax.stop_gradient(state)
+    if shards := Shards.of(state):
+        on_shard = partial(_sample_over_shards, shards, wires)
+        return shards.run(on_shard, [state, draws], [shards.spec, PartitionSpec()], PartitionSpec())
+    return bind(_sample_p, as_batch(state), draws[None], wires=wires)[0]
+
+
+def _shard_weights(shards: Shards, shard: jax.Array, wires: Wires) -> jax.Array:
+    """The whole state's probabilities that lie in this shard, with an axis for each local wire."""
+    states = as_batch(shard)
+    largest = jax.lax.pmax(_largest(states), shards.axes).astype(states.dtype)
+    box = Box((1, *[2] * qubits_of(states)))
+    weight = _weight(box.read(states.reshape(box.shape)) / box.read(largest, ()))
+    kept = 0, *(x + 1 - shards.qubits for x in wires if x >= shards.qubits)
+    sums = (
+        box.reduce(weight, kept)
+        if len(kept) < len(box.shape)
+        else box.run_many([weight], [Output(kept)])[0]
+    )
+    return sums[0] / jax.lax.psum(sums.sum(), shards.axes)
+
+
+def _probabilities_over_shards(shards: Shards, state: jax.Array, wires: Wires) -> jax.Array:
+    """If the wires begin with the sharded ones, the result is sharded like the state."""
+    stays = wires[: shards.qubits] == tuple(range(shards.qubits))
+
+    def on_shard(shard: jax.Array) -> jax.Array:
+        own = _shard_weights(shards, shard, wires)
+        own = jnp.expand_dims(own, [i for i, wire in enumerate(wires) if wire < shards.qubits])
+        if not stays:
+            for axis, wire in enumerate(wires):
+                if wire < shards.qubits:
+                    bit = shards.number() >> shards.qubits - 1 - wire & 1
+                    own = jnp.concatenate([jnp.where(bit == x, own, 0) for x in (0, 1)], axis)
+            own = jax.lax.psum(own, shards.axes)
+        own = own.astype(real_dtype(amplitude_dtype(state)))
+        return own.ravel() if state.ndim == 1 else own
+
+    spec = PartitionSpec(*shards.spec[: shards.qubits * stays])
+    return shards.run(on_shard, [state], [shards.spec], spec)
+
+
+def _sample_over_shards(
+    shards: Shards, wires: Wires, shard: jax.Array, draws: jax.Array
+) -> jax.Array:
+    """Each shot draws a shard by its weight, and takes the outcome that that shard draws."""
+    weight = _shard_weights(shards, shard, ())
+    is_own = jnp.arange(shards.count, dtype=np.int32) == shards.number()
+    weights = jax.lax.psum(jnp.where(is_own, weight, 0), shards.axes)
+    shares = draws[:, 0].astype(weights.dtype) * 2.0**-32
+    chosen = jax.vmap(lambda share: _child(jnp.int32(0), share, weights)[0])(shares)
+    every = tuple(range(qubits_of(as_batch(shard))))
+    # The draws have chosen the shards, so they serve as keys for independent ones.
+    fresh = jax.vmap(
+        lambda words: jax.random.bits(
+            jax.random.wrap_key_data(words, impl="threefry2x32"), (2,), np.uint32
+        )
+    )(draws)
+    local = bind(_sample_p, as_batch(shard), fresh[None], wires=every)[0]
+    leading = chosen[:, None] >> np.arange(shards.qubits, dtype=np.int32)[None, ::-1] & 1
+    bits = jnp.concatenate([leading, local], 1)[:, np.array(wires, int)]
+    bits = jax.lax.psum(jnp.where(chosen[:, None] == shards.number(), bits, 0), shards.axes)
+    return jnp.where(jnp.isfinite(weights).all(), bits, -1)
 
 
 @partial(jax.jit, static_argnums=1, inline=INLINE)
@@ -105,19 +171,40 @@ def _measure(state: jax.Array, wires: Wires, draws: jax.Array) -> tuple[jax.Arra
 
 @partial(jax.jit, static_argnums=1, inline=INLINE)
 def _reduced_density_matrix(state: jax.Array, wires: Wires) -> jax.Array:
-    states = as_batch(_near_one(state.astype(amplitude_dtype(state))))
-    kets, qubits = states.reshape((2,) * qubits_of(states)), qubits_of(states)
-    bras = [x + qubits * (x in wires) for x in range(qubits)]
+    state = _near_one(state.astype(amplitude_dtype(state)))
+    shards, qubits = Shards.of(state), state.size.bit_length() - 1
+    if shards and len(wires) <= qubits - shards.qubits:
+        # Swaps bring the sharded wires into the shards, whose matrices then add up.
+        spare = (x for x in range(shards.qubits, qubits) if x not in wires)
+        swaps = {wire: next(spare) for wire in wires if wire < shards.qubits}
+        state = apply_gates(state, [np.eye(4)[[0, 2, 1, 3]]] * len(swaps), list(swaps.items()))
+        local = tuple(swaps.get(wire, wire) - shards.qubits for wire in wires)
+
+        def on_shard(shard: jax.Array) -> jax.Array:
+            return jax.lax.psum(_partial_trace(shard, local), shards.axes)
+
+        matrix = shards.run(on_shard, [state], [shards.spec], PartitionSpec())
+    else:
+        matrix = _partial_trace(whole(state), wires)
+    return matrix / jnp.trace(matrix).real.astype(matrix.dtype)
+
+
+def _partial_trace(state: jax.Array, wires: Wires) -> jax.Array:
+    qubits = state.size.bit_length() - 1
+    kets, bras = state.reshape((2,) * qubits), [x + qubits * (x in wires) for x in range(qubits)]
     kept = [*wires, *(x + qubits for x in wires)]
     matrix = einsum(kets, list(range(qubits)), kets.conj(), bras, kept, precision="highest")
-    matrix = matrix.reshape(1 << len(wires), -1)
-    return matrix / jnp.trace(matrix).real.astype(matrix.dtype)
+    return matrix.reshape(1 << len(wires), 1 << len(wires))
+
+
+def _largest(state: jax.Array) -> jax.Array:
+    fixed = jax.lax.stop_gradient(state)
+    return jnp.maximum(abs(fixed.real), abs(fixed.imag)).max()
 
 
 def _near_one(state: jax.Array) -> jax.Array:
     """Scaled so that squaring its largest amplitudes neither overflows nor underflows."""
-    fixed = jax.lax.stop_gradient(state)
-    largest = jnp.maximum(abs(fixed.real), abs(fixed.imag)).max()
+    largest = _largest(state)
     return jax.lax.complex(state.real / largest, state.imag / largest)
 
 

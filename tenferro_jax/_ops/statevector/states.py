@@ -10,13 +10,14 @@ import numpy as np
 from tenferro_jax._ops.core.arguments import integers, numeric
 from tenferro_jax._ops.core.primitive import whole
 from tenferro_jax._ops.core.sharding import Placement, mesh_axes
+from tenferro_jax._ops.statevector.shards import Shards
 
 _MOST_QUBITS = 48
 
 
 def as_state(op: str, value: Any) -> tuple[jax.Array, int]:
-    """The state and its number of qubits."""
-    state = whole(numeric(op, "state", value))
+    """The state and its number of qubits. It is whole, unless it has `Shards`."""
+    state = numeric(op, "state", value)
     qubits = state.size.bit_length() - 1
     if not state.size or state.shape not in ((2,) * qubits, (1 << qubits,)):
         raise ValueError(
@@ -25,7 +26,7 @@ def as_state(op: str, value: Any) -> tuple[jax.Array, int]:
         )
     if qubits > _MOST_QUBITS:
         raise ValueError(f"{op}: state may have at most {_MOST_QUBITS} qubits, got {qubits}")
-    return state, qubits
+    return state if Shards.of(state) else whole(state), qubits
 
 
 def amplitude_dtype(state: jax.Array) -> np.dtype:

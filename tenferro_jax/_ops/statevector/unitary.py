@@ -17,6 +17,7 @@ from jax.interpreters import ad
 from tenferro_jax._ops.core.composite import define_composite, jvp_through
 from tenferro_jax._ops.core.primitive import bind, define_batching, is_zero, result_like, type_of
 from tenferro_jax._ops.statevector.gate_primitives import apply_segment, undo_segment
+from tenferro_jax._ops.statevector.shards import Axes, exchanged
 from tenferro_jax._ops.statevector.states import over_joined_batches
 from tenferro_jax._plan.statevector.records import Gates, Kind
 
@@ -28,6 +29,7 @@ class Segment(NamedTuple):
     """Gates that take two operands: their values and their costs. All are wide, or none is."""
 
     gates: Gates
+    exchange: Axes = ()  # the mesh axes over which shards are exchanged after the gates
 
 
 Circuit = tuple[Segment, ...]
@@ -35,7 +37,7 @@ Circuit = tuple[Segment, ...]
 
 def apply_circuit(circuit: Circuit, states: jax.Array, *operands: jax.Array) -> jax.Array:
     for segment, values, costs in zip(circuit, operands[::2], operands[1::2], strict=True):
-        states = apply_segment(states, values, costs, segment.gates)
+        states = exchanged(apply_segment(states, values, costs, segment.gates), segment.exchange)
     return states
 
 
@@ -69,7 +71,7 @@ def _inverses(circuit: Circuit, operands: Sequence[jax.Array]) -> list[jax.Array
 
 def _inverted(segment: Segment, values: jax.Array, costs: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The inverses, and for each row a bound on the sum of the spectral norms of G G^H - 1."""
-    inverses, distances = [], []
+    inverses, distances = [values[:, :0]], [jnp.zeros(len(values), costs.dtype)]
     by_start = sorted(segment.gates, key=lambda gate: gate.start)
     for _, alike in groupby(by_start, lambda gate: gate.form):
         first, *others = alike
@@ -82,7 +84,8 @@ def _inverted(segment: Segment, values: jax.Array, costs: jax.Array) -> tuple[ja
             gram = jnp.matmul(fixed, fixed.conj().mT, precision="highest")
             excess = abs(gram - jnp.eye(side, dtype=block.dtype)[None, None]).sum(3)
         elif first.kind == Kind.PHASE:
-            largest = abs(jax.lax.stop_gradient(costs)).max(initial=0)
+            cost = jax.lax.stop_gradient(costs)
+            largest = jnp.maximum(cost.max(initial=0), -cost.min(initial=0))
             inverse, excess = -block, jnp.expm1(2 * largest * abs(fixed.imag))
         else:
             inverse, excess = 1 / block, abs(abs(fixed) ** 2 - 1)
@@ -112,6 +115,7 @@ def _tangent(states: jax.Array, *rest: Any, circuit: Circuit, moving: tuple[int,
     operands, dots = _split(rest, circuit, moving)
     steps = zip(circuit, _inverses(circuit, operands), operands[1::2], strict=True)
     for segment, inverses, costs in reversed(list(steps)):
+        states = exchanged(states, segment.exchange)
         states = apply_segment(states, inverses, costs, segment.gates[::-1])
     operands = states, *operands
     tangents = [
@@ -129,6 +133,7 @@ def _backward_pass(
     operands, dots = _split(rest, circuit, moving)
     inverses, found = _inverses(circuit, operands), {}
     for i, segment in reversed(list(enumerate(circuit))):
+        states, cotangents = (exchanged(x, segment.exchange) for x in (states, cotangents))
         own = *operands[2 * i : 2 * i + 2], inverses[i], segment.gates, 2 * i + 2 in dots
         states, cotangents, found[2 * i + 1], found[2 * i + 2] = undo_segment(
             states, cotangents, *own
