@@ -149,8 +149,8 @@ def exact_energy(terms: Sequence[tuple[float, Ladders]], electrons: int) -> floa
     def emptying(wires: Sequence[int]) -> sparse.csr_array:
         return reduce(lambda kets, wire: lowering[wire] @ kets, wires, sector)
 
-    matrix = sum(value * emptying(a).T @ emptying(b[::-1]) for value, (a, b) in terms)
-    return float(np.linalg.eigvalsh(matrix.toarray())[0])
+    matrix = sum(value * (emptying(a).T @ emptying(b[::-1])).toarray() for value, (a, b) in terms)
+    return float(np.linalg.eigvalsh(matrix)[0])
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import jax
@@ -106,13 +106,13 @@ def toffoli(rng: Generator, fewer: int) -> Iterator[Row]:
     qubits = 26 - fewer
     wires = [own for a in range(qubits - 2) for own in ((a,), (a, a + 1, a + 2))]
 
-    def chain(gate: Any, matrices: jax.Array, state: jax.Array) -> jax.Array:
+    def ours(gate: Any, matrices: jax.Array, state: jax.Array) -> jax.Array:
         return apply_gates(state, [x for matrix in matrices for x in (matrix, gate)], wires)
 
-    as_matrix = partial(chain, np.eye(8)[[0, 1, 2, 3, 4, 5, 7, 6]])
+    as_matrix = partial(ours, np.eye(8)[[0, 1, 2, 3, 4, 5, 7, 6]])
     yield _row(
         f"RY and Toffoli chain, {qubits} qubits",
-        partial(chain, Controlled(_X, (1, 1))),
+        partial(ours, Controlled(_X, (1, 1))),
         {"plain JAX": plain.toffoli_chain, "8 x 8 gates": as_matrix},
         *(plain.ry(_normal(rng, qubits - 2)), random_state(rng, qubits)),
         speed_ups={"plain JAX": 4},
@@ -120,7 +120,8 @@ def toffoli(rng: Generator, fewer: int) -> Iterator[Row]:
 
 
 def fourier(rng: Generator, fewer: int) -> Iterator[Row]:
-    qubits, gates = 26 - fewer, []
+    qubits = 26 - fewer
+    gates: list[tuple[np.ndarray, tuple[int, ...]]] = []
     for a in range(qubits):
         gates.append((_H, (a,)))
         for b in range(a + 1, qubits):
@@ -149,7 +150,7 @@ def qaoa(rng: Generator, fewer: int) -> Iterator[Row]:
             state = apply_layers(state, partial(layer, True, cost), angles)
         else:
             gates, wires = zip(*(layer(False, cost, own) for own in angles), strict=True)
-            state = apply_gates(state, sum(gates, []), sum(wires, []), unitary=True)
+            state = apply_gates(state, [*chain(*gates)], [*chain(*wires)], unitary=True)
         return (plain.weights_of(state) * cost).sum()
 
     ours, by_diagonals = (jax.value_and_grad(partial(energy, x)) for x in (True, False))

@@ -37,7 +37,7 @@ def pauli_table(terms: Sequence[str], state: jax.Array) -> tuple[np.ndarray, ...
 def term_times(state: jax.Array, flips: jax.Array, signs: jax.Array, phase: ArrayLike) -> jax.Array:
     index = lax.iota(np.uint32, state.size)
     flipped = state.at[index ^ flips].get(mode="promise_in_bounds")
-    return phase * jnp.where(lax.population_count(index & signs) % 2 == 1, -flipped, flipped)
+    return jnp.where(lax.population_count(index & signs) % 2 == 1, -flipped, flipped) * phase
 
 
 def xor_loop(state: jax.Array, terms: Sequence[str], coefficients: jax.Array) -> jax.Array:

@@ -34,8 +34,7 @@ def _with_gate(state: Any, gate: Any, wires: Any) -> Any:
             acts = _with_gate(acts, np.eye(2)[value], [wire])
         return acts * _with_gate(state, gate.gate, wires[len(gate.values) :]) + (1 - acts) * state
     if isinstance(gate, Rotations):
-        for i, term in enumerate(gate.paulis):
-            half = gate.angles[i] / 2
+        for term, half in zip(gate.paulis, anp.divide(gate.angles, 2), strict=True):
             state = anp.cos(half) * state - 1j * anp.sin(half) * with_pauli(state, term)
         return state
     if isinstance(gate, Phase):
@@ -133,7 +132,8 @@ def circuit(draw: Draw, dtype: str) -> Call:
         return state
 
     angles = Operand((layers, len(drawn), ANGLES), np.finfo(dtype).dtype.name, bounds=(-2, 2))
-    text = f"statevector.circuit {kinds} {wires} {layers=} {unitary=}"
+    name = "apply_gates" if layers == 1 else "apply_layers"
+    text = f"statevector.{name} {kinds} {wires} {layers=} {unitary=}"
     return single(text, [state, angles], run, expected)
 
 
@@ -165,23 +165,37 @@ def readout(draw: Draw, dtype: str) -> Call:
         run = partial(tj.statevector.reduced_density_matrix, wires=wires[:4])
         text = f"statevector.reduced_density_matrix {wires[:4]}"
         return single(text, [state], run, partial(density_matrix, wires=wires[:4]))
-    if draw.chance(0.6):
+    if draw.chance(0.4):
         run = partial(tj.statevector.probabilities, wires=wires)
         text = f"statevector.probabilities {wires}"
         return single(text, [state], run, partial(marginals, wires=wires))
 
     shots, seed = draw.size(1, draw.scale / 64), draw.integer(0, 1 << 20)
 
-    def sampled(state: np.ndarray) -> np.ndarray:
+    def sampled(state: np.ndarray, shots: int = shots) -> np.ndarray:
         """The same random numbers, through the plain cumulative distribution."""
         words = np.asarray(jax.random.bits(jax.random.key(seed), (shots, 2), np.uint32), float)
         totals = np.cumsum(np.abs(state.ravel()) ** 2)
         outcomes = np.searchsorted(totals, words @ [2.0**-32, 2.0**-64] * totals[-1], "right")
         return outcomes[:, None] >> qubits - 1 - np.array(wires) & 1
 
+    def measured(state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (bits,) = sampled(state, 1)
+        kept = with_gates(state, list(np.eye(2)[bits]), [[wire] for wire in wires])
+        return bits, kept / np.linalg.norm(kept)
+
+    exact = state._replace(bounds=(-2, 2))  # rounding an amplitude could change an outcome
+    if draw.chance(0.4):
+        return Call(
+            f"statevector.measure {wires}",
+            (exact,),
+            lambda x: tj.statevector.measure(jax.random.key(seed), x, wires),
+            measured,
+            differentiable=False,
+        )
     return single(
         f"statevector.sample {shots} {wires}",
-        [state._replace(bounds=(-2, 2))],  # rounding an amplitude could change an outcome
+        [exact],
         lambda x: tj.statevector.sample(jax.random.key(seed), x, shots, wires),
         sampled,
         differentiable=False,

@@ -1,10 +1,14 @@
 """The UCCSD example, and the docs' recipe for Qiskit's circuits."""
 
+import re
+
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from examples import hydrogen_uccsd
-from tests.examples.test_docs import run_page
+from tenferro_jax.statevector import apply_gates
+from tests.support import ROOT
 
 
 def test_the_hydrogen_molecule_has_its_known_energy(capsys):
@@ -29,5 +33,7 @@ def test_the_recipe_gives_qiskits_own_state():
         (x.operation.to_matrix(), [circuit.find_bit(q).index for q in x.qubits])
         for x in circuit.data
     ]
-    found = run_page("docs/statevector.md")[0]["from_qiskit"](circuit.num_qubits, steps)
+    page, names = (ROOT / "docs/statevector.md").read_text(), {"apply_gates": apply_gates, "jnp": jnp}
+    exec(re.search(r"def from_qiskit.*?\n\n", page, re.DOTALL)[0], names)
+    found = names["from_qiskit"](circuit.num_qubits, steps)
     np.testing.assert_allclose(found, Statevector(circuit).data, atol=1e-5)

@@ -28,6 +28,7 @@ from tenferro_jax._plan.statevector.exchanges import (
     local_wires,
     on_each_device,
 )
+from tenferro_jax._plan.tables import starts_of
 from tenferro_jax._runtime.nested_slices import INLINE
 from tenferro_jax._scalar import real_dtype
 
@@ -244,11 +245,10 @@ def _prepared(
     phases = {x.cost_array for x in run if x.cost_array is not None}
     costs, cost_starts = _joined(arrays, phases, real_dtype(dtype))
     if run[0].gate.is_wide:  # taking a wide gate's entries by their places would need a huge table
-        gates, parts = [], []
-        for gate, array, _ in run:
-            gates.append(gate._replace(start=gates[-1].start + gates[-1].size if gates else 0))
-            parts.append(arrays[array].ravel()[gate.start : gate.start + gate.size].astype(dtype))
-        return (Segment(tuple(gates)), jnp.concatenate(parts), costs), []
+        firsts = starts_of([x.gate.size for x in run]).tolist()
+        wide = tuple(x.gate._replace(start=start) for x, start in zip(run, firsts, strict=True))
+        parts = [arrays[i].ravel()[x.start : x.start + x.size].astype(dtype) for x, i, _ in run]
+        return (Segment(wide), jnp.concatenate(parts), costs), []
     entries, starts = _joined(arrays, {x.array for x in run}, dtype)
     gates = [
         gate._replace(

@@ -28,7 +28,8 @@ def fused(
     singles, places = laid_out(
         [gates[x.members[0]] for x in groups if not x.wires], 16 * len(pairs)
     )
-    values, exponents = [entries[places]] if singles else [], []
+    values = [entries[places]] if singles else []
+    exponents: list[jax.Array] = []
     if pairs:
         factors = _embedded(pairs, gates, entries, as_matrices=True)
         matrices, exponents = _products(factors, pairs, _matrix_product)

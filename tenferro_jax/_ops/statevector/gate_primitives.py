@@ -58,7 +58,8 @@ def undo_segment(
     by_costs: bool,
 ) -> Sequence[Any]:
     """The states and cotangents from before the gates, and the gradients by values and costs."""
-    by_values, by_cost, wide = [], [], {}
+    by_values, wide = [], {}
+    by_cost: list[Array] = []  # its sum so far, once it has one
 
     def is_apart(gate: Gate) -> bool:
         return gate.is_wide or (by_costs and gate.kind == Kind.PHASE)
@@ -71,10 +72,9 @@ def undo_segment(
         for gate in run if apart else ():
             part, alone = np.s_[:, gate.start : gate.start + gate.size], (gate._replace(start=0),)
             undone = _undo_by_vjp(states, cotangents, values[part], costs, inverses[part], alone)
+            by_cost = [sum(by_cost, undone[3])] if by_costs else []
             # Otherwise XLA may undo all the gates first, and keep every state.
-            states, cotangents, *by_cost = jax.lax.optimization_barrier(
-                [*undone[:2], *[sum(by_cost, undone[3])] * by_costs]
-            )
+            states, cotangents, by_cost = jax.lax.optimization_barrier((*undone[:2], by_cost))
             if gate.is_wide:
                 wide[gate.start] = undone[2]
             else:

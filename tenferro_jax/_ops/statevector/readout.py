@@ -143,7 +143,7 @@ def _sample_over_shards(
 ) -> jax.Array:
     """Each shot draws a shard by its weight, and takes the outcome that that shard draws."""
     weight = _shard_weights(shards, shard, ())
-    is_own = jnp.arange(shards.count, dtype=np.int32) == shards.number()
+    is_own = jnp.arange(shards.devices, dtype=np.int32) == shards.number()
     weights = jax.lax.psum(jnp.where(is_own, weight, 0), shards.axes)
     shares = draws[:, 0].astype(weights.dtype) * 2.0**-32
     chosen = jax.vmap(lambda share: _child(jnp.int32(0), share, weights)[0])(shares)

@@ -34,7 +34,7 @@ class Shards(NamedTuple):
         return cls(mesh, aval.sharding.spec, axes, sharded)
 
     @property
-    def count(self) -> int:
+    def devices(self) -> int:
         return 1 << self.qubits
 
     def run(
@@ -54,7 +54,7 @@ class Shards(NamedTuple):
 
     def partner(self, states: jax.Array, flips: int) -> jax.Array:
         """The shard whose number differs from this device's by `flips`."""
-        pairs = [(number, number ^ flips) for number in range(self.count)]
+        pairs = [(number, number ^ flips) for number in range(self.devices)]
         return jax.lax.ppermute(states, self.axes, pairs) if flips else states
 
 

@@ -132,11 +132,12 @@ def _backward_pass(
         return [None] * (1 + len(rest))
     operands, dots = _split(rest, circuit, moving)
     inverses, found = _inverses(circuit, operands), {}
-    for i, segment in reversed(list(enumerate(circuit))):
+    first = max(min(moving) - 1, 0) // 2  # no earlier segment has a gradient
+    for i, segment in reversed(list(enumerate(circuit))[first:]):
         states, cotangents = (exchanged(x, segment.exchange) for x in (states, cotangents))
-        own = *operands[2 * i : 2 * i + 2], inverses[i], segment.gates, 2 * i + 2 in dots
+        values, costs = operands[2 * i : 2 * i + 2]
         states, cotangents, found[2 * i + 1], found[2 * i + 2] = undo_segment(
-            states, cotangents, *own
+            states, cotangents, values, costs, inverses[i], segment.gates, 2 * i + 2 in dots
         )
     found[0] = cotangents
 

@@ -46,7 +46,8 @@ class Router:
         """Each runs all the gates that it can, and then sends away the wires needed last."""
         waiting = deque(gates)
         while waiting:
-            places, ready, skipped = np.argsort(self._wires).tolist(), [], []
+            places, ready = np.argsort(self._wires).tolist(), []
+            skipped: list[Gate] = []
             blocked: set[int] = set()
             while waiting and len(skipped) < _LOOKAHEAD and len(blocked) < len(places):
                 gate = waiting.popleft()

@@ -9,7 +9,8 @@ import numpy as np
 from tenferro_jax._plan.statevector.records import Gate, Kind
 
 _MOST_TABLE_WIRES = 10  # so that a table stays in the L1 cache
-_LEAST_SPARE_WIRES = 6  # a table costs more to build than it saves unless the state is far larger
+# Each diagonal is spread over its table's wires, and all together must stay small beside the state.
+_MOST_SPREAD, _LEAST_STATE_PER_SPREAD = 1 << 21, 8
 _LEAST_MERGED = 3
 _MOST_WAITING = 512
 
@@ -57,7 +58,9 @@ def fuse_gates(gates: Sequence[Gate], qubits: int) -> list[FusedGate]:
 
 def merge_diagonals(gates: Sequence[Gate], qubits: int) -> list[FusedGate]:
     """Diagonal gates commute, so each waits until a gate changes one of its wires."""
-    most = min(_MOST_TABLE_WIRES, qubits - _LEAST_SPARE_WIRES)
+    room = min(_MOST_SPREAD, (1 << qubits) // _LEAST_STATE_PER_SPREAD)
+    for_each = room // max(sum(gate.is_diagonal for gate in gates), 1)
+    most = min(_MOST_TABLE_WIRES, for_each.bit_length() - 1)
     merged: list[FusedGate] = []
     waiting: dict[int, frozenset[int]] = {}
 
