@@ -33,7 +33,10 @@ def test_the_recipe_gives_qiskits_own_state():
         (x.operation.to_matrix(), [circuit.find_bit(q).index for q in x.qubits])
         for x in circuit.data
     ]
-    page, names = (ROOT / "docs/statevector.md").read_text(), {"apply_gates": apply_gates, "jnp": jnp}
+    page, names = (
+        (ROOT / "docs/statevector.md").read_text(),
+        {"apply_gates": apply_gates, "jnp": jnp},
+    )
     exec(re.search(r"def from_qiskit.*?\n\n", page, re.DOTALL)[0], names)
     found = names["from_qiskit"](circuit.num_qubits, steps)
     np.testing.assert_allclose(found, Statevector(circuit).data, atol=1e-5)

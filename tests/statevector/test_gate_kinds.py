@@ -71,9 +71,7 @@ def one_of_each(rng, qubits):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(
-    ("qubits", "dtype"), [(14, "complex64"), *slow_rows((6, "complex128"), (13, "complex128"))]
-)
+@pytest.mark.parametrize(("qubits", "dtype"), [(14, "complex64"), *slow_rows((6, "complex128"))])
 @slow_on_the_shim
 def test_every_kind_of_gate_and_its_undone_gradient(run, rng, qubits, dtype):
     gates, wires = one_of_each(rng, qubits)

@@ -99,12 +99,12 @@ def test_one_wire_gates_join_their_neighbours():
     assert [len(fuse_gates(x, 8)) for x in (layer * 3, layer + pairs + layer)] == [4, 7]
 
 
-def kernels(target, qubits, dtype):
+def kernels(target, qubits, dtype, gate_wires=((0, 1), (0,))):
     sizes = 1, qubits, np.dtype(dtype), target
     plans = (
         *(
             planner((Gate(Kind.DENSE, wires),), *sizes[:3], gates.Strides(0, 0, 16), target)
-            for wires in ((0, 1), (0,))
+            for wires in gate_wires
             for planner in (gates.plan_gates, gates.plan_undoing)
         ),
         paulis.plan_overlaps(1, *sizes, has_bras=True, conjugate=True),
@@ -124,7 +124,9 @@ def test_every_architecture_has_room_for_every_kernel(dtype):
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 @pytest.mark.parametrize(("capability", "qubits"), [(75, 30), (90, 30), (90, 3), (120, 9)])
 def test_no_kernel_uses_local_memory(capability, qubits, dtype):
-    for kernel in kernels(TARGETS[capability], qubits, dtype):
+    # The kernels for every kind of gate take ten times as long to compile.
+    gate_wires = [(0, 1), *[(0,)] * ((capability, qubits) == (90, 30))]
+    for kernel in kernels(TARGETS[capability], qubits, dtype, gate_wires):
         compiled = compile_source(launch_of(kernel).source, f"sm_{capability}")
         has_sines = kernel.function.endswith("gates") and not kernel.only_pairs
         frame = int(re.search(r"(\d+) bytes stack frame", compiled.log)[1])

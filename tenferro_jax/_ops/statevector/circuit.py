@@ -23,7 +23,7 @@ from tenferro_jax._ops.statevector.states import amplitude_dtype, as_batch, as_s
 from tenferro_jax._ops.statevector.unitary import Segment, apply_circuit, apply_unitary_circuit
 from tenferro_jax._plan.statevector.exchanges import (
     Router,
-    Stage,
+    LocalStage,
     has_split_cost,
     local_wires,
     on_each_device,
@@ -220,7 +220,7 @@ def _with_exchanges(steps: list[Step], shards: Shards, qubits: int) -> Iterator[
     router, dtype = Router(qubits, shards.qubits), steps[0][1].dtype
     nothing = jnp.zeros(0, dtype), jnp.zeros(1, real_dtype(dtype))
 
-    def on_shard(stage: Stage, values: jax.Array, costs: jax.Array) -> Iterator[Step]:
+    def on_shard(stage: LocalStage, values: jax.Array, costs: jax.Array) -> Iterator[Step]:
         if any(gate.is_wide for gate in stage.gates):
             for gate in stage.gates:
                 local = gate.moved(range(-shards.qubits, qubits))._replace(start=0)

@@ -21,7 +21,7 @@ from tenferro_jax._runtime.nested_slices import INLINE
 from tenferro_jax._scalar import real_dtype
 
 
-class _Group(NamedTuple):
+class _TermGroup(NamedTuple):
     """Terms that flip the same sharded qubits."""
 
     tables: TermTables  # of their action within a shard
@@ -29,7 +29,7 @@ class _Group(NamedTuple):
     phases: Any  # on each shard
 
 
-Groups = dict[int, _Group]  # by those flips
+Groups = dict[int, _TermGroup]  # by those flips
 
 
 def expectation(
@@ -78,7 +78,9 @@ def _expectation(state: jax.Array, groups: Groups, weights: jax.Array | None) ->
 def _real_overlaps(
     shards: Shards, groups: Groups, kets: jax.Array, bras: jax.Array | None
 ) -> jax.Array:
-    def of_group(flips: int, group: _Group, kets: jax.Array, bras: jax.Array | None) -> jax.Array:
+    def of_group(
+        flips: int, group: _TermGroup, kets: jax.Array, bras: jax.Array | None
+    ) -> jax.Array:
         own = kets if bras is None and flips else bras
         found = overlaps(group.tables, shards.partner(kets, flips), own, conjugate=True)[0]
         return (group.phases[shards.number()] * found).real
@@ -138,5 +140,7 @@ def _groups(op: str, terms: tuple[str, ...], qubits: int, sharded: int, dtype: n
         numbers = np.flatnonzero(flips >> local == between).astype(np.int32)
         within = ((x[numbers] % (1 << local)).tolist() for x in (flips, signs))
         tables = term_tables(next(within), next(within), local, dtype)
-        groups[between] = _Group(tables, numbers, np.array(Y_PHASES, dtype)[turns[:, numbers] % 4])
+        groups[between] = _TermGroup(
+            tables, numbers, np.array(Y_PHASES, dtype)[turns[:, numbers] % 4]
+        )
     return groups

@@ -20,7 +20,7 @@ def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
     return x.at[:, indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-class _Step(NamedTuple):
+class _GateRow(NamedTuple):
     """A gate as numbers, for the body of a loop."""
 
     branch: Any
@@ -47,7 +47,7 @@ class _Step(NamedTuple):
         return sum(((number >> i & 1) << self.bits[i] for i in range(len(like.wires))), 0 * number)
 
 
-def _steps(gates: Gates, qubits: int) -> tuple[list[Gate], _Step]:
+def _steps(gates: Gates, qubits: int) -> tuple[list[Gate], _GateRow]:
     """One gate for each branch that the loop needs, and all the steps."""
     branches: dict[Any, tuple[int, Gate]] = {}
     rows, most = [], max(len(gate.wires) for gate in gates)
@@ -59,16 +59,16 @@ def _steps(gates: Gates, qubits: int) -> tuple[list[Gate], _Step]:
         masks = *control_masks(gate, qubits), *term_masks(gate, qubits)
         rows.append((branch, gate.start, gate.cost, *masks, bits))
     columns = (np.array(column, np.int64) for column in zip(*rows, strict=True))
-    return [gate for _, gate in branches.values()], _Step(*columns)
+    return [gate for _, gate in branches.values()], _GateRow(*columns)
 
 
-def _cost(like: Gate, step: _Step, costs: jax.Array, states: jax.Array) -> jax.Array:
+def _cost(like: Gate, step: _GateRow, costs: jax.Array, states: jax.Array) -> jax.Array:
     places = step.cost + step.picked(_indices(states.shape[1]), like)
     return _take(costs, places).astype(states.dtype)
 
 
 def _apply(
-    like: Gate, step: _Step, states: Any, values: Any, costs: Any, transposed: bool = False
+    like: Gate, step: _GateRow, states: Any, values: Any, costs: Any, transposed: bool = False
 ) -> jax.Array:
     index = _indices(states.shape[1])
     own = lax.dynamic_slice_in_dim(values, step.start, like.size, 1)
@@ -97,7 +97,7 @@ def _apply(
     return jnp.where(step.acts(index), result, states) if like.controls else result
 
 
-def _by_member(like: Gate, step: _Step, states: jax.Array) -> jax.Array:
+def _by_member(like: Gate, step: _GateRow, states: jax.Array) -> jax.Array:
     """With the axes (batch, the number on the gate's wires, the rest)."""
     group = _indices(states.shape[1] >> like.width)
     for bit in jnp.sort(step.bits[: like.width]):
@@ -105,7 +105,7 @@ def _by_member(like: Gate, step: _Step, states: jax.Array) -> jax.Array:
     return _take(states, step.spread(_indices(1 << like.width), like)[:, None] | group[None])
 
 
-def _gradient(like: Gate, step: _Step, before: Any, after: Any, outputs: Any, costs: Any) -> Any:
+def _gradient(like: Gate, step: _GateRow, before: Any, after: Any, outputs: Any, costs: Any) -> Any:
     index = _indices(before.shape[1])
     outputs = jnp.where(step.acts(index), outputs, 0) if like.controls else outputs
     is_odd = step.is_odd(index)[None] == 1
@@ -137,7 +137,7 @@ def undo_gates(
     likes, steps = _steps(gates, qubits_of(states))
     most = max(like.size for like in likes)
 
-    def undo(like: Gate, step: _Step, after: jax.Array, outputs: jax.Array) -> Any:
+    def undo(like: Gate, step: _GateRow, after: jax.Array, outputs: jax.Array) -> Any:
         before = _apply(like, step, after, inverses, costs)
         # The angle's inverse is NaN if the gates are too far from unitary, and then so is this.
         after = after + 0 * before if like.kind == Kind.PHASE else after

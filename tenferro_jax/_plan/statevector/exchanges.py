@@ -17,7 +17,7 @@ _LOOKAHEAD = 1024  # gates
 _SWAP = np.eye(4, dtype=int)[[0, 2, 1, 3]].ravel()
 
 
-class Stage(NamedTuple):
+class LocalStage(NamedTuple):
     gates: Gates  # with places for wires
     swaps: Sequence[tuple[int, int]]  # of places, after the gates
     exchanges: bool  # after the swaps
@@ -42,7 +42,7 @@ class Router:
     def __init__(self, qubits: int, sharded: int) -> None:
         self._sharded, self._wires = sharded, list(range(qubits))  # at each place
 
-    def stages(self, gates: Gates) -> Iterator[Stage]:
+    def stages(self, gates: Gates) -> Iterator[LocalStage]:
         """Each runs all the gates that it can, and then sends away the wires needed last."""
         waiting = deque(gates)
         while waiting:
@@ -58,14 +58,14 @@ class Router:
                     blocked.update(gate.all_wires)
             waiting.extendleft(reversed(skipped))
             swaps = self._send_away(self._least_needed(waiting)) if waiting else []
-            yield Stage(tuple(ready), swaps, exchanges=bool(waiting))
+            yield LocalStage(tuple(ready), swaps, exchanges=bool(waiting))
 
-    def way_home(self) -> Iterator[Stage]:
+    def way_home(self) -> Iterator[LocalStage]:
         """Returns every wire to its own place."""
         while not self._is_home:
-            yield Stage((), self._send_away(self._towards_home()), exchanges=True)
+            yield LocalStage((), self._send_away(self._towards_home()), exchanges=True)
         if swaps := self._gather(range(self._sharded, len(self._wires))):
-            yield Stage((), swaps, exchanges=False)
+            yield LocalStage((), swaps, exchanges=False)
 
     @property
     def _is_home(self) -> bool:
@@ -107,7 +107,7 @@ class Router:
         return swaps
 
 
-def on_each_device(stage: Stage, sharded: int, size: int) -> tuple[Gates, np.ndarray]:
+def on_each_device(stage: LocalStage, sharded: int, size: int) -> tuple[Gates, np.ndarray]:
     """The stage's gates on a shard, and for each device where their values lie.
 
     They lie among the `size` values of the whole gates, then those negated, then 0 and 1.

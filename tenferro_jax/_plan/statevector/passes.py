@@ -148,10 +148,12 @@ def tiled(count: int, qubits: int, dtype: np.dtype, tile_bytes: int) -> TiledSta
 def largest_tiles(
     states: TiledStates, shared_bytes: Callable[[TiledStates], int], target: Target
 ) -> TiledStates:
-    """Halves the tile until two blocks fit, so that one loads while the other computes."""
-    while (
-        states.used_bits > _LEAST_HALVED_BITS
-        and states.blocks_per_sm(shared_bytes(states), target) < 2
+    """Halves the tile until two blocks fit, so that one loads while the other computes.
+
+    A tile that is already small is halved only if no block fits.
+    """
+    while states.blocks_per_sm(shared_bytes(states), target) < (
+        2 if states.used_bits > _LEAST_HALVED_BITS else 1
     ):
         states = replace(states, used_bits=states.used_bits - 1)
     return states
