@@ -45,7 +45,9 @@ def expanded_bodies(equation: JaxprEqn) -> Iterator[Jaxpr]:
     if expansion := _EXPANSIONS.get(equation.primitive):
         avals: list[Any] = [x.aval for x in equation.invars]
         types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-        yield jax.make_jaxpr(partial(expansion, **equation.params))(*types).jaxpr
+        meshes = [aval.sharding.mesh for aval in avals]  # a `shard_map` may be round it
+        axes = [*{axis: mesh.shape[axis] for mesh in meshes for axis in mesh.manual_axes}.items()]
+        yield jax.make_jaxpr(partial(expansion, **equation.params), axis_env=axes)(*types).jaxpr
     else:
         yield from bodies(equation)
 
