@@ -73,11 +73,11 @@ def one_of_each(rng, qubits):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("qubits", "dtype"), [(14, "complex64"), *slow_rows((6, "complex128"))])
 @slow_on_the_shim
-def test_every_kind_of_gate_and_its_undone_gradient(run, rng, qubits, dtype):
+def test_every_kind_of_gate_and_its_undone_gradient(rng, qubits, dtype):
     gates, wires = one_of_each(rng, qubits)
     state, cotangent = random_state(rng, qubits, dtype, batch=(2,))
     assert_equals_numpy(
-        run,
+        on_kernels,
         lambda x, angles: apply_gates(x, gates(jnp, angles), wires, unitary=True),
         lambda x, angles: with_gates(x, gates(anp, angles), wires),
         *(state, rng.normal(size=12), cotangent),
@@ -130,9 +130,9 @@ def test_a_fourier_transforms_diagonals_are_merged():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gate", [Rotations(["X0 X1 X2"], [3j]), Phase(np.arange(32.0), 0.1j)])
+@pytest.mark.parametrize("gate", [Rotations(["X0 X1 X2"], [3j]), Phase(np.arange(64.0), 0.1j)])
 def test_a_complex_angle_gives_the_right_state_and_a_gradient_of_nan(run, rng, gate):
-    wires, state = [None if isinstance(gate, Rotations) else range(5)], random_state(rng, 5)
+    wires, state = [None if isinstance(gate, Rotations) else range(6)], random_state(rng, 6)
     gate = jax.tree.map(np.asarray, gate)
     apply = lambda x, gate: apply_gates(x, [gate], wires, unitary=True)  # noqa: E731
     result, _, by_gate = run(partial(pulled_back, apply), state, gate, state)

@@ -118,6 +118,7 @@ def test_a_sharded_state_is_read_without_gathering_it(rng, layout):
     given = sharded(state, layout)
     program = jax.jit(read).lower(given).compile()
     assert "all-gather" not in program.as_text()
+    assert layout != "flat" or "all_gather" not in lowered_for_cuda(read, given)
     summed, every, some, matrix, bits, (bit, collapsed) = jax.tree.map(np.asarray, program(given))
     expected = marginals(state, wires)
     assert_near(summed.ravel(), sum(i * with_pauli(state, x) for i, x in enumerate(TERMS)))
@@ -162,6 +163,7 @@ def test_a_gradient_of_35_qubits_on_16_devices_holds_under_five_shards():
     assert "all_gather" not in text and "@tenferro_launch" in text
 
 
+@pytest.mark.slow
 def test_a_sharded_batch_stays_sharded(rng):
     weights, features = rng.normal(size=20), rng.normal(size=(8, 2))
 

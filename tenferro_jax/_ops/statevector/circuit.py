@@ -22,8 +22,8 @@ from tenferro_jax._ops.statevector.shards import Shards
 from tenferro_jax._ops.statevector.states import amplitude_dtype, as_batch, as_state, qubits_of
 from tenferro_jax._ops.statevector.unitary import Segment, apply_circuit, apply_unitary_circuit
 from tenferro_jax._plan.statevector.exchanges import (
-    Router,
     LocalStage,
+    Router,
     has_split_cost,
     local_wires,
     on_each_device,

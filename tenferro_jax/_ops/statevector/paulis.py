@@ -66,9 +66,8 @@ def _expectation(state: jax.Array, groups: Groups, weights: jax.Array | None) ->
             on_shard, [state, groups], [shards.spec, PartitionSpec()], PartitionSpec()
         )
     else:
-        values = (
-            groups[0].phases[0] * overlaps(groups[0].tables, as_batch(state), conjugate=True)[0]
-        ).real
+        found = overlaps(groups[0].tables, as_batch(state), conjugate=True)
+        values = (groups[0].phases * found)[0].real
     if weights is None:
         return values
     dtype = dtype if weights.dtype.kind == "c" else values.dtype
@@ -138,8 +137,8 @@ def _groups(op: str, terms: tuple[str, ...], qubits: int, sharded: int, dtype: n
     turns = np.bitwise_count(flips & signs) + 2 * np.bitwise_count(firsts & signs)
     for between in np.unique(flips >> local).tolist():
         numbers = np.flatnonzero(flips >> local == between).astype(np.int32)
-        within = ((x[numbers] % (1 << local)).tolist() for x in (flips, signs))
-        tables = term_tables(next(within), next(within), local, dtype)
+        own_flips, own_signs = ((x[numbers] % (1 << local)).tolist() for x in (flips, signs))
+        tables = term_tables(own_flips, own_signs, local, dtype)
         groups[between] = _TermGroup(
             tables, numbers, np.array(Y_PHASES, dtype)[turns[:, numbers] % 4]
         )

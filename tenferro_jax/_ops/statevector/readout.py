@@ -149,11 +149,8 @@ def _sample_over_shards(
     chosen = jax.vmap(lambda share: _child(jnp.int32(0), share, weights)[0])(shares)
     every = tuple(range(qubits_of(as_batch(shard))))
     # The draws have chosen the shards, so they serve as keys for independent ones.
-    fresh = jax.vmap(
-        lambda words: jax.random.bits(
-            jax.random.wrap_key_data(words, impl="threefry2x32"), (2,), np.uint32
-        )
-    )(draws)
+    keys = jax.random.wrap_key_data(draws, impl="threefry2x32")
+    fresh = jax.vmap(lambda key: _draws("sample", key, 1)[0])(keys)
     local = bind(_sample_p, as_batch(shard), fresh[None], wires=every)[0]
     leading = chosen[:, None] >> np.arange(shards.qubits, dtype=np.int32)[None, ::-1] & 1
     bits = jnp.concatenate([leading, local], 1)[:, np.array(wires, int)]

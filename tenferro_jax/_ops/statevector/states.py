@@ -11,8 +11,7 @@ from tenferro_jax._ops.core.arguments import integers, numeric
 from tenferro_jax._ops.core.primitive import whole
 from tenferro_jax._ops.core.sharding import Placement, mesh_axes
 from tenferro_jax._ops.statevector.shards import Shards
-
-_MOST_QUBITS = 48
+from tenferro_jax._plan.statevector.records import MOST_QUBITS
 
 
 def as_state(op: str, value: Any) -> tuple[jax.Array, int]:
@@ -24,8 +23,8 @@ def as_state(op: str, value: Any) -> tuple[jax.Array, int]:
             f"{op}: state must have the shape (2,) * n or (2**n,), got {state.shape}. "
             "For a batch of states, use jax.vmap."
         )
-    if qubits > _MOST_QUBITS:
-        raise ValueError(f"{op}: state may have at most {_MOST_QUBITS} qubits, got {qubits}")
+    if qubits > MOST_QUBITS:
+        raise ValueError(f"{op}: state may have at most {MOST_QUBITS} qubits, got {qubits}")
     return state if Shards.of(state) else whole(state), qubits
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenferro_jax._plan.statevector.records import Gate, Gates, Kind, laid_out
+from tenferro_jax._plan.statevector.records import MOST_QUBITS, Gate, Gates, Kind, laid_out
 
 _LOOKAHEAD = 1024  # gates
 _SWAP = np.eye(4, dtype=int)[[0, 2, 1, 3]].ravel()
@@ -117,7 +117,7 @@ def on_each_device(stage: LocalStage, sharded: int, size: int) -> tuple[Gates, n
     found += [(Gate(Kind.DENSE, x), np.tile(zero + _SWAP, (devices, 1))) for x in stage.swaps]
     gates, start = [], 0
     for gate, _ in found:
-        gates.append(gate.moved(range(-sharded, 64))._replace(start=start))
+        gates.append(gate.moved(range(-sharded, MOST_QUBITS))._replace(start=start))
         start += gate.size
     gates, order = laid_out(gates)
     places = np.concatenate([np.zeros((devices, 0), int), *(x for _, x in found)], 1)

@@ -15,7 +15,14 @@ from tenferro_jax._plan.statevector.passes import (
     pass_table,
     tiled,
 )
-from tenferro_jax._plan.statevector.records import Gate, Gates, Kind, control_masks, term_masks
+from tenferro_jax._plan.statevector.records import (
+    MOST_QUBITS,
+    Gate,
+    Gates,
+    Kind,
+    control_masks,
+    term_masks,
+)
 from tenferro_jax._plan.statevector.schedule import entry_count, schedule
 from tenferro_jax._plan.steps import Buffer, Constant, Plan, Step
 from tenferro_jax._plan.tables import table_constant
@@ -26,7 +33,7 @@ _MOST_APPLIED, _MOST_UNDONE = 32, 18  # in one pass; the second must fit sm_75's
 
 # These mirror staged_gates.cuh.
 _PAIR, _DIAGONAL_PAIR, _DENSE, _DIAGONAL, _PHASE, _CONTINUED = range(6)
-_WALK_BYTES, _BITS, _TABLE_BITS = 256, 18, 48
+_WALK_BYTES, _BITS = 256, 18
 _ENTRY = np.dtype(
     [
         *((name, "u8") for name in ("start", "table", "controls", "required", "signs")),
@@ -34,7 +41,7 @@ _ENTRY = np.dtype(
         *((name, "u1") for name in ("method", "width", "size")),
         ("bits", "u1", _BITS),
         ("table_width", "u1"),
-        ("table_bits", "u1", _TABLE_BITS),
+        ("table_bits", "u1", MOST_QUBITS),
     ]
 )
 
@@ -173,7 +180,7 @@ def _entries(gate: Gate, basis: Sequence[int], states: TiledStates) -> Iterator[
             min(gate.size, 16),
             bits + [0] * (_BITS - len(bits)),
             len(table_bits),
-            table_bits + [0] * (_TABLE_BITS - len(table_bits)),
+            table_bits + [0] * (MOST_QUBITS - len(table_bits)),
         )
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+MOST_QUBITS = 48
 MOST_WIRES = 4  # of a dense gate in a pass, and of a diagonal one whose gradient a pass sums
 
 
