@@ -84,6 +84,28 @@ def test_every_kind_of_gate_and_its_undone_gradient(rng, qubits, dtype):
     )
 
 
+@pytest.mark.sanitize
+@slow_on_the_shim
+def test_long_rotations_share_a_pass_with_controls_and_diagonals(rng):
+    def terms(count, wires):
+        return [" ".join(f"{rng.choice(list('XYZ'))}{x}" for x in wires) for _ in range(count)]
+
+    long, controlled, cost = terms(4, range(14)), terms(2, range(2, 14)), rng.normal(size=32)
+    wires = [None, (3, 0, 13, 7, 1), (0, 1), (0, 6, 12)]
+
+    def gates(xp, angles):
+        both = Controlled(Rotations(controlled, angles[5:7]), (1, 0))
+        return [Rotations(long, angles[:4]), Phase(cost, angles[4]), both, xp.exp(1j * angles)]
+
+    def ours(state, angles):
+        return apply_gates(state, gates(jnp, angles), wires, unitary=True)
+
+    (state, cotangent), angles = random_state(rng, 14, "complex64", (2,)), rng.normal(size=8)
+    assert tj.explain(ours, state, angles).kernels[-1].strategy == "8 fused gates in 1 pass"
+    in_numpy = lambda x, angles: with_gates(x, gates(anp, angles), wires)  # noqa: E731
+    assert_equals_numpy(on_kernels, ours, in_numpy, state, angles, cotangent)
+
+
 @pytest.mark.parametrize("unitary", [True, *slow(False)])
 def test_every_kind_of_gate_on_the_cpu(rng, unitary):
     gates, wires = one_of_each(rng, 6)

@@ -57,7 +57,7 @@ def every_kind(rng, seed):
 
 @pytest.mark.parametrize(
     ("layout", "unitary", "seed"),
-    [("flat", True, 0), *slow_rows(("tensor", True, 1), ("flat", False, 2))],
+    [("flat", True, 0), *slow_rows(("tensor", False, 1))],
 )
 def test_a_sharded_state_stays_sharded_through_a_gradient(rng, layout, unitary, seed):
     state, angles = random_state(rng, QUBITS), rng.normal(size=(14, ANGLES))
