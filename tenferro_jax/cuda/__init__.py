@@ -12,12 +12,16 @@ from tenferro_jax.cuda._device.pinned import Pinned
 from tenferro_jax.cuda._device.session import Pending, Publication, Session, session
 from tenferro_jax.cuda._kernel.api import Kernel
 from tenferro_jax.cuda._kernel.arguments import InOut, Out, PerBatch, Scratch
+from tenferro_jax.cuda._kernel.autotune import autotune
+from tenferro_jax.cuda._kernel.interpreter.mode import interpret
+from tenferro_jax.cuda._kernel.interpreter.run import KernelError
 
 __all__ = [
     "CompileError",
     "DeviceInfo",
     "InOut",
     "Kernel",
+    "KernelError",
     "Out",
     "Pending",
     "PerBatch",
@@ -25,12 +29,14 @@ __all__ = [
     "Publication",
     "Scratch",
     "Session",
+    "autotune",
     "cache_info",
     "clear_cache",
     "devices",
     "ffi_call",
     "gpu_available",
     "include_dir",
+    "interpret",
     "register_extension",
     "session",
 ]

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import tenferro_jax as tj
 from tenferro_jax import krylov, sparse
@@ -23,7 +24,7 @@ from tenferro_jax.cuda._direct import stream as direct
 from tenferro_jax.sparse import BlockTensor, Leg, _run
 from tenferro_jax.sparse._run.values import OnStream
 from tests.support import mock_cuda
-from tests.support.backends import eagerly_on_kernels, has_gpu
+from tests.support.backends import eagerly_on_kernels, has_gpu, slow_on_the_shim
 from tests.support.reference import assert_close, random
 
 through_ffi = pytest.mark.skipif(not has_gpu(), reason="needs a GPU or the mock driver")
@@ -95,6 +96,7 @@ def test_a_split_and_a_solver_each_wait_once(rng, stream):
     ],
     ids=str,
 )
+@slow_on_the_shim
 def test_a_split_gives_the_factors_of_a_traced_one(rng, dtype, options):
     if mock_cuda.ACTIVE and dtype != "float64":
         pytest.skip("the shim has run it")
@@ -216,6 +218,15 @@ def test_what_the_stream_does_not_take_is_traced(rng):
     assert not is_on_stream(x.astype("int32").T)
     stack = jax.vmap(lambda factor: factor * x)(jnp.arange(2.0))
     assert_close(np.asarray((-stack * 2).data), np.outer([0, -2], x.data), 0)
+
+
+def test_a_result_may_first_reach_jax_inside_shard_map(rng):
+    x, mesh = matrix(rng, [2, 13], [11, 1]), jax.make_mesh((1,), ("x",), (AxisType.Auto,))
+    negated, spec = -x, jax.P("x")
+    scaled = jax.shard_map(
+        lambda y: (y[0] * negated).data, mesh=mesh, in_specs=spec, out_specs=spec
+    )
+    assert_close(np.asarray(jax.jit(scaled)(np.full(1, 2.0))), -2 * np.asarray(x.data), 0)
 
 
 @through_ffi

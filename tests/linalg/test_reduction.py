@@ -11,16 +11,19 @@ from scipy.linalg import block_diag
 import tenferro_jax as tj
 from fuzz.architectures import planning_for
 from fuzz.matrices import glued_wilkinson
+from tenferro_jax._ops.linalg.tree import tree_of_qrs
 from tenferro_jax._plan.linalg import teams
+from tenferro_jax._plan.linalg.library import TreeOfQrs
 from tenferro_jax._plan.linalg.problem import Stack
 from tenferro_jax._plan.linalg.workspace import Padded
 from tenferro_jax._runtime.device import current_target
-from tests.support.backends import eagerly_on_kernels, has_gpu, portably
+from tests.support.backends import eagerly_on_kernels, has_gpu, on_kernels, portably
 from tests.support.methods import by, forcing
 from tests.support.reference import assert_close, random
 from tests.support.spectra import CHECKS, with_values
 
 SIDE = 400 if has_gpu() else 50
+SANITIZED_SIDE = 70 if has_gpu() else 50  # racecheck takes long on more
 EPS = np.finfo(float).eps
 kinds = pytest.mark.parametrize("kind", ["svd", "eigh"])
 
@@ -143,7 +146,7 @@ def test_a_tall_matrix_beside_others_has_a_qr_first(rng):
 
 @pytest.mark.sanitize
 @kinds
-@pytest.mark.parametrize("side", [7, SIDE])
+@pytest.mark.parametrize("side", [7, SANITIZED_SIDE])
 def test_values_alone_need_no_vectors(rng, kind, side):
     values = tj.linalg.svdvals if kind == "svd" else tj.linalg.eigvalsh
     stack = random(rng, (2, side + 3 * (kind == "svd"), side))
@@ -154,15 +157,26 @@ def test_values_alone_need_no_vectors(rng, kind, side):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("kind", "shape"), [("svd", (SIDE, SIDE + 5)), ("eigh", (SIDE, SIDE))])
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [("svd", (SANITIZED_SIDE, SANITIZED_SIDE + 5)), ("eigh", (SANITIZED_SIDE, SANITIZED_SIDE))],
+)
 @pytest.mark.parametrize("keep", [1, 19])
 def test_a_truncation_finds_only_the_vectors_that_it_keeps(rng, kind, shape, keep):
     split = partial(tj.split, "zab->zak,zkb", method=kind, max_rank=keep)
-    pairs = np.resize([1, -1], SIDE) * (np.arange(SIDE) // 2)
+    pairs = np.resize([1, -1], SANITIZED_SIDE) * (np.arange(SANITIZED_SIDE) // 2)
     stack = np.stack([random(rng, shape), np.eye(*shape) * pairs[:, None]])
     found, expected = by("kernels", split, stack), portably(split, stack)
     assert_close((found.s, found.discarded), (expected.s, expected.discarded), 1e-12)
     assert_close((found.left[0], found.right[0]), (expected.left[0], expected.right[0]), 1e-9)
+
+
+def test_a_tree_whose_leaves_go_to_the_library_keeps_q_orthonormal():
+    """The library's input gets noise, which would reach any rows that were only padding."""
+    stack = Stack("qr", 1, 1501, 3, np.dtype(float))
+    with forcing("library"):
+        q, _ = on_kernels(partial(tree_of_qrs, TreeOfQrs(stack, 2)), np.zeros(stack.shape))
+    assert_close(q[0].T @ q[0], np.eye(3), 1e-14)
 
 
 @pytest.mark.parametrize(
