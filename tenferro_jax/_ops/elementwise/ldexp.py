@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from tenferro_jax._ops.core.primitive import Op, bind, define, define_batching, is_zero
+from tenferro_jax._ops.core.sharding import Placement, any_sharded
 from tenferro_jax._ops.elementwise.primitive import batch_at_front
 from tenferro_jax._plan.elementwise.ldexp import plan_ldexp
 
@@ -32,6 +33,9 @@ def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
 
 def ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
     """`x * 2**exponent` for one int32, in place."""
+    if any_sharded([x]):
+        axes = range(x.ndim)
+        return Placement([x, exponent], [axes, ()], axes).run(ldexp)
     return bind(_ldexp_p, x, exponent)
 
 
@@ -39,7 +43,13 @@ def _batching_rule(size: int, operands: Sequence[Any], dims: Sequence[Any]) -> j
     x, exponent = batch_at_front(operands[0], dims[0], size), operands[1]
     if dims[1] is None:
         return ldexp(x, exponent)
-    return times_power_of_two(x, jnp.expand_dims(exponent, range(1, x.ndim)))
+
+    def scaled(x: jax.Array, exponent: jax.Array) -> jax.Array:
+        return times_power_of_two(x, jnp.expand_dims(exponent, range(1, x.ndim)))
+
+    if any_sharded([x, exponent]):
+        return Placement([x, exponent], [range(x.ndim), [0]], range(x.ndim)).run(scaled)
+    return scaled(x, exponent)
 
 
 def _transpose_rule(cotangent: Any, x: Any, exponent: jax.Array) -> list[Any]:

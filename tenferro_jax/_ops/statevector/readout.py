@@ -1,4 +1,4 @@
-"""`probabilities` and `sample`. Both sum in double precision, whatever jax_enable_x64 says."""
+"""Reading a state. Probabilities are summed in double precision, whatever jax_enable_x64 says."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from tenferro_jax._ops.core.arguments import whole_number
@@ -15,7 +16,12 @@ from tenferro_jax._ops.core.composite import define_composite, jvp_through
 from tenferro_jax._ops.core.primitive import bind, define_batching, result_like, whole
 from tenferro_jax._ops.elementwise.primitive import Box
 from tenferro_jax._ops.indexing.dynamic import dynamic_slice
+from tenferro_jax._ops.network.einsum import einsum
+from tenferro_jax._ops.statevector.circuit import apply_gates
+from tenferro_jax._ops.statevector.paulis import expectation
+from tenferro_jax._ops.statevector.shards import Shards
 from tenferro_jax._ops.statevector.states import (
+    amplitude_dtype,
     as_batch,
     as_state,
     over_joined_batches,
@@ -48,12 +54,31 @@ def sample(
     A state that is zero or not finite gives -1 for every bit.
     """
     state, chosen = _state_and_wires("sample", state, wires)
-    shots = whole_number("sample: shots", shots)
+    return _sample(state, chosen, _draws("sample", key, whole_number("sample: shots", shots)))
+
+
+def measure(
+    key: ArrayLike, state: ArrayLike, wires: Sequence[int] | int
+) -> tuple[jax.Array, jax.Array]:
+    """Measures `wires` once: their int32 bits, and the collapsed state, which has norm 1.
+
+    A state that is zero or not finite gives -1 for every bit, and a state of NaN. Derivatives hold
+    the outcome fixed.
+    """
+    state, chosen = _state_and_wires("measure", state, wires)
+    return _measure(state, chosen, _draws("measure", key, 1))
+
+
+def reduced_density_matrix(state: ArrayLike, wires: Sequence[int] | int) -> jax.Array:
+    """Of the normalised state on k `wires`, in the order given. Its shape is `(2**k, 2**k)`."""
+    return _reduced_density_matrix(*_state_and_wires("reduced_density_matrix", state, wires))
+
+
+def _draws(op: str, key: ArrayLike, shots: int) -> jax.Array:
     try:
-        draws = jax.random.bits(key, (shots, 2), np.uint32)
+        return jax.random.bits(key, (shots, 2), np.uint32)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"sample: key must be one key from jax.random.key: {error}") from None
-    return _sample(state, chosen, draws)
+        raise TypeError(f"{op}: key must be one key from jax.random.key: {error}") from None
 
 
 def _state_and_wires(op: str, value: Any, wires: Any) -> tuple[jax.Array, Wires]:
@@ -63,13 +88,121 @@ def _state_and_wires(op: str, value: Any, wires: Any) -> tuple[jax.Array, Wires]
 
 @partial(jax.jit, static_argnums=1, inline=INLINE)
 def _probabilities(state: jax.Array, wires: Wires) -> jax.Array:
+    if shards := Shards.of(state):
+        return _probabilities_over_shards(shards, state, wires)
     flat = bind(_marginals_p, as_batch(state), wires=wires)
     return flat.reshape(-1 if state.ndim == 1 else (2,) * len(wires))
 
 
 @partial(jax.jit, static_argnums=1, inline=INLINE)
 def _sample(state: jax.Array, wires: Wires, draws: jax.Array) -> jax.Array:
-    return bind(_sample_p, as_batch(jax.lax.stop_gradient(state)), draws[None], wires=wires)[0]
+    state = jax.lax.stop_gradient(state)
+    if shards := Shards.of(state):
+        on_shard = partial(_sample_over_shards, shards, wires)
+        return shards.run(on_shard, [state, draws], [shards.spec, PartitionSpec()], PartitionSpec())
+    return bind(_sample_p, as_batch(state), draws[None], wires=wires)[0]
+
+
+def _shard_weights(shards: Shards, shard: jax.Array, wires: Wires) -> jax.Array:
+    """The whole state's probabilities that lie in this shard, with an axis for each local wire."""
+    states = as_batch(shard)
+    largest = jax.lax.pmax(_largest(states), shards.axes).astype(states.dtype)
+    box = Box((1, *[2] * qubits_of(states)))
+    weight = _weight(box.read(states.reshape(box.shape)) / box.read(largest, ()))
+    kept = 0, *(x + 1 - shards.qubits for x in wires if x >= shards.qubits)
+    sums = (
+        box.reduce(weight, kept)
+        if len(kept) < len(box.shape)
+        else box.run_many([weight], [Output(kept)])[0]
+    )
+    return sums[0] / jax.lax.psum(sums.sum(), shards.axes)
+
+
+def _probabilities_over_shards(shards: Shards, state: jax.Array, wires: Wires) -> jax.Array:
+    """If the wires begin with the sharded ones, the result is sharded like the state."""
+    stays = wires[: shards.qubits] == tuple(range(shards.qubits))
+
+    def on_shard(shard: jax.Array) -> jax.Array:
+        own = _shard_weights(shards, shard, wires)
+        own = jnp.expand_dims(own, [i for i, wire in enumerate(wires) if wire < shards.qubits])
+        if not stays:
+            for axis, wire in enumerate(wires):
+                if wire < shards.qubits:
+                    bit = shards.number() >> shards.qubits - 1 - wire & 1
+                    own = jnp.concatenate([jnp.where(bit == x, own, 0) for x in (0, 1)], axis)
+            own = jax.lax.psum(own, shards.axes)
+        own = own.astype(real_dtype(amplitude_dtype(state)))
+        return own.ravel() if state.ndim == 1 else own
+
+    spec = PartitionSpec(*shards.spec[: shards.qubits * stays])
+    return shards.run(on_shard, [state], [shards.spec], spec)
+
+
+def _sample_over_shards(
+    shards: Shards, wires: Wires, shard: jax.Array, draws: jax.Array
+) -> jax.Array:
+    """Each shot draws a shard by its weight, and takes the outcome that that shard draws."""
+    weight = _shard_weights(shards, shard, ())
+    is_own = jnp.arange(shards.devices, dtype=np.int32) == shards.number()
+    weights = jax.lax.psum(jnp.where(is_own, weight, 0), shards.axes)
+    shares = draws[:, 0].astype(weights.dtype) * 2.0**-32
+    chosen = jax.vmap(lambda share: _child(jnp.int32(0), share, weights)[0])(shares)
+    every = tuple(range(qubits_of(as_batch(shard))))
+    # The draws have chosen the shards, so they serve as keys for independent ones.
+    keys = jax.random.wrap_key_data(draws, impl="threefry2x32")
+    fresh = jax.vmap(lambda key: _draws("sample", key, 1)[0])(keys)
+    local = bind(_sample_p, as_batch(shard), fresh[None], wires=every)[0]
+    leading = chosen[:, None] >> np.arange(shards.qubits, dtype=np.int32)[None, ::-1] & 1
+    bits = jnp.concatenate([leading, local], 1)[:, np.array(wires, int)]
+    bits = jax.lax.psum(jnp.where(chosen[:, None] == shards.number(), bits, 0), shards.axes)
+    return jnp.where(jnp.isfinite(weights).all(), bits, -1)
+
+
+@partial(jax.jit, static_argnums=1, inline=INLINE)
+def _measure(state: jax.Array, wires: Wires, draws: jax.Array) -> tuple[jax.Array, jax.Array]:
+    bits = _sample(state, wires, draws)[0]
+    projectors = bits[:, None] == jnp.arange(2, dtype=bits.dtype)[None]
+    kept = _near_one(apply_gates(state, list(projectors), wires))
+    return bits, kept / jnp.sqrt(expectation(kept, [""])[0]).astype(kept.dtype)
+
+
+@partial(jax.jit, static_argnums=1, inline=INLINE)
+def _reduced_density_matrix(state: jax.Array, wires: Wires) -> jax.Array:
+    state = _near_one(state.astype(amplitude_dtype(state)))
+    shards, qubits = Shards.of(state), state.size.bit_length() - 1
+    if shards and len(wires) <= qubits - shards.qubits:
+        # Swaps bring the sharded wires into the shards, whose matrices then add up.
+        spare = (x for x in range(shards.qubits, qubits) if x not in wires)
+        swaps = {wire: next(spare) for wire in wires if wire < shards.qubits}
+        state = apply_gates(state, [np.eye(4)[[0, 2, 1, 3]]] * len(swaps), list(swaps.items()))
+        local = tuple(swaps.get(wire, wire) - shards.qubits for wire in wires)
+
+        def on_shard(shard: jax.Array) -> jax.Array:
+            return jax.lax.psum(_partial_trace(shard, local), shards.axes)
+
+        matrix = shards.run(on_shard, [state], [shards.spec], PartitionSpec())
+    else:
+        matrix = _partial_trace(whole(state), wires)
+    return matrix / jnp.trace(matrix).real.astype(matrix.dtype)
+
+
+def _partial_trace(state: jax.Array, wires: Wires) -> jax.Array:
+    qubits = state.size.bit_length() - 1
+    kets, bras = state.reshape((2,) * qubits), [x + qubits * (x in wires) for x in range(qubits)]
+    kept = [*wires, *(x + qubits for x in wires)]
+    matrix = einsum(kets, list(range(qubits)), kets.conj(), bras, kept, precision="highest")
+    return matrix.reshape(1 << len(wires), 1 << len(wires))
+
+
+def _largest(state: jax.Array) -> jax.Array:
+    fixed = jax.lax.stop_gradient(state)
+    return jnp.maximum(abs(fixed.real), abs(fixed.imag)).max()
+
+
+def _near_one(state: jax.Array) -> jax.Array:
+    """Scaled so that squaring its largest amplitudes neither overflows nor underflows."""
+    largest = _largest(state)
+    return jax.lax.complex(state.real / largest, state.imag / largest)
 
 
 def _weight(amplitude: Expr) -> Expr:
