@@ -75,9 +75,9 @@ def test_entries_that_reach_into_underflow(rng, kind):
 
 @slow_on_the_shim
 def test_graded_values_that_tie_in_threes(rng):
-    """A root of the secular equation then meets a pole, in about one matrix of a hundred."""
-    values = 4.83 ** -(np.arange(81) // 3)
-    u, v = np.linalg.qr(rng.normal(size=(2, 2000 if has_gpu() else 150, 81, 81)))[0]
+    """A root of the secular equation then meets a pole, in a few matrices of a thousand."""
+    values = 0.5 ** np.repeat([0, 1, 4, 7, 11, 14, 15, 20, 24, 27, 32, 33], 3)
+    u, v = np.linalg.qr(rng.normal(size=(2, 5000 if has_gpu() else 300, 36, 36)))[0]
     assert abs(by("kernels", tj.linalg.svdvals, u * values @ v) - values).max() < 1e-14
 
 
