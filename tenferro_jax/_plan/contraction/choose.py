@@ -237,7 +237,8 @@ def tiled_plan(
     partials = Buffer("partials", total.sizes[LHS], total.arithmetic.dtypes[LHS])
     reads, adding = ("partials", "one"), None
     if suits_unstaged(problem) and suits_unstaged(total) and not problem.arithmetic.is_eager:
-        adding = _fastest_that_fits(_unstaged(total, target, reads))  # it is a large share here
+        # In so small a contraction, adding the partial results takes much of the time.
+        adding = _fastest_that_fits(_unstaged(total, target, reads))
     last = adding.steps if adding else _final_steps(total, direct_kernel(total, target), reads)
     return Plan(
         (Step(kernel, (*names, None, None), (partials,)), *last),

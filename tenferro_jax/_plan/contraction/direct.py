@@ -16,7 +16,8 @@ PACKED_AXIS = struct.Struct("<Q5I4x")  # DirectAxis in direct_axis.cuh
 _MOST_PRODUCTS = 1 << 21
 _MOST_OUTPUTS = 1 << 17
 _MOST_TERMS = 1 << 13
-# Under `jit` that holds sooner. It saves a microsecond at any size, but tiny shapes are many.
+# A specialised kernel saves a microsecond at any size. Under `jit` only tiny shapes go without one,
+# since a program may have hundreds of them to compile.
 _MOST_BYTES_UNDER_JIT = 64 * KIB
 
 
@@ -51,7 +52,7 @@ def is_small(problem: Contraction) -> bool:
 
 
 def takes_direct(problem: Contraction) -> bool:
-    """For a launch of its own."""
+    """Whether a contraction that gets a launch of its own runs on direct.cuh."""
     is_tiny = problem.bytes <= _MOST_BYTES_UNDER_JIT
     return is_small(problem) and (
         is_tiny or problem.arithmetic.is_eager or not suits_unstaged(problem)

@@ -31,7 +31,7 @@ class Stack(NamedTuple):
     rows: int
     columns: int
     dtype: np.dtype
-    # It replaces a call of JAX's, and so has LAPACK's signs in a QR, or else its accuracy.
+    # It replaces a call of JAX's. So a QR has LAPACK's signs, and an SVD or eigh JAX's accuracy.
     stands_in: StandIn = ""
     # If not None, only so many values get vectors, and then eigenvalues descend in magnitude.
     vectors: int | None = None
