@@ -19,9 +19,12 @@ from jax.sharding import AxisType
 
 import tenferro_jax as tj
 from tenferro_jax import krylov, sparse
+from tenferro_jax._codegen import launch_of
 from tenferro_jax._plan.linalg import choose
 from tenferro_jax.cuda._direct import stream as direct
 from tenferro_jax.sparse import BlockTensor, Leg, _run
+from tenferro_jax.sparse._plan.vectors import plan_vdot
+from tenferro_jax.sparse._run.session import SessionRunner
 from tenferro_jax.sparse._run.values import OnStream
 from tests.support import mock_cuda
 from tests.support.backends import eagerly_on_kernels, has_gpu, slow_on_the_shim
@@ -70,6 +73,18 @@ def test_new_sizes_need_no_new_kernel_and_no_program_of_xlas(rng, stream, caplog
         y = update(x)
         assert float(sparse.einsum("ab,ab", y, y.conj())) > 0 and first.any()
     assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_the_first_op_starts_to_compile_a_solvers_kernels(rng, stream, dtype):
+    x = matrix(rng, [3, 5], [3, 5], dtype)
+    with mock.patch.object(stream, "expect") as expect:
+        SessionRunner(stream).compile(plan_vdot("test", x.structure, x.structure), [x.dtype] * 2)
+    started = {launch.source for launch in expect.call_args_list[0].args[0]}
+    with mock.patch.object(stream, "launch", wraps=stream.launch) as launch:
+        krylov.eigsh(partial(sparse.tensordot, x + x.conj().T, axes=1), x, steps=3)
+    used = {launch_of(call.args[0]).source for call in launch.call_args_list}
+    assert used and used <= started
 
 
 def test_a_split_and_a_solver_each_wait_once(rng, stream):

@@ -128,3 +128,4 @@ class SessionRunner:
             yield from (step.kernel for step in plan.steps)
         yield MapVector("multiply", (dtype, real_dtype(dtype), dtype), 1, 1)
         yield from (Dots((dtype, dtype, wide), 1), Combine(dtype, 1, 1))
+        yield from (Dots((dtype, dtype, real_dtype(x)), 1, is_norm=True) for x in (dtype, wide))
