@@ -21,7 +21,7 @@ _OCCUPANCY_PERCENTS = (100, 55, 0)
 
 _memory = MemoryCache()
 _found: Counter[str] = Counter()
-_counting = threading.Lock()
+_counting, _digesting = threading.Lock(), threading.Lock()
 _key_locks: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
@@ -73,7 +73,9 @@ def cubin_for(source: str, arch: str, options: tuple[str, ...] = ()) -> Cubin:
 
 
 def key_of(*inputs: Any) -> str:
-    return hashlib.sha256(json.dumps([_toolchain_digest(), *inputs]).encode()).hexdigest()
+    with _digesting:  # or each thread of a first batch would read all the headers
+        toolchain = _toolchain_digest()
+    return hashlib.sha256(json.dumps([toolchain, *inputs]).encode()).hexdigest()
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
