@@ -168,7 +168,7 @@ class StreamBasis:
         self._stream.launch(kernel, vectors, other, self._partials.address, self._row(0), out)
 
     def vector(self, position: int) -> StreamArray:
-        return self._vectors.piece(position * self._size, self._size)
+        return self._vectors.piece(int(position) * self._size, self._size)
 
     @np.errstate(all="ignore")
     def triangle(self, count: int) -> np.ndarray:

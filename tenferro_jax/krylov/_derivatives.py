@@ -111,12 +111,22 @@ def differentiable_pair(problem: Problem, apply: Apply, parameters: Sequence[Any
         # The start matters only at a degenerate value, where the solve gives NaN.
         rule = _hermitian_tangents if template.is_hermitian else _general_tangents
         value_dot, v_dot = rule(partial(on_any, parameters), solution, change, 0 * start_dot)
-        if v.dtype.kind == "c":  # the overlap with the start stays real
-            turn = _vdot(start, v_dot) + _vdot(start_dot, v)
-            v_dot -= 1j * turn.imag / _vdot(start, v).real * v
+        if v.dtype.kind == "c":
+            v_dot += _turn(start, start_dot, v, v_dot) * v
         return _with_tangents(solution, value=value_dot, vector=v_dot)
 
     return solve(parameters, problem.start)
+
+
+def _turn(start: jax.Array, start_dot: jax.Array, v: jax.Array, v_dot: jax.Array) -> jax.Array:
+    """The phase's tangent, which keeps the overlap with the start real.
+
+    It is NaN where the overlap is so small that it would swamp the rest of the vector's tangent.
+    That bound falls with the size, as a random start's overlap does.
+    """
+    overlap, least = _vdot(start, v).real, float(np.finfo(v.dtype).eps) ** 0.5 / v.size**0.25
+    change = (_vdot(start, v_dot) + _vdot(start_dot, v)).imag
+    return -1j * nan_where(overlap < least * norm(start, 0)[0], change / overlap)
 
 
 def _hermitian_tangents(
@@ -129,7 +139,9 @@ def _hermitian_tangents(
         """The map less the value, which is positive definite once `v` is lifted."""
         return matvec(x) - value * x + lift * _vdot(v, x) * v
 
-    lift = lax.stop_gradient(jnp.where(solution.scale > 0, solution.scale, 1))
+    # The solver's own scale may have seen nothing but the value, which may be near zero.
+    probe = _probe(v)
+    lift = nonzero(lax.stop_gradient(norm(matvec(probe), 0)[0] / norm(probe, 0)[0]))
     value_dot, solve = _vdot(v, change), partial(_only_solution, _cg)
     return value_dot.real, lax.custom_linear_solve(
         shifted, value_dot * v - change + zeros, solve, solve, symmetric=v.dtype.kind == "f"
@@ -206,8 +218,10 @@ def differentiable_evolved(
     template = _without_tracers(problem)
 
     @_own_settings()
-    def solved(problem: Problem, parameters: Sequence[Any], start: Any, time: Any) -> Solution:
-        return evolved(_bound(problem, apply, parameters, start), time)
+    def solved(
+        problem: Problem, parameters: Sequence[Any], start: Any, time: Any, may_vanish: bool = False
+    ) -> Solution:
+        return evolved(_bound(problem, apply, parameters, start), time, may_vanish)
 
     @jax.custom_jvp
     def solve(parameters: Sequence[Any], start: jax.Array, time: jax.Array) -> Solution:
@@ -216,7 +230,7 @@ def differentiable_evolved(
     @jax.jit
     def exponential(parameters: Sequence[Any], time: jax.Array, x: jax.Array) -> jax.Array:
         room = min(max(template.room, ROOM), x.size)
-        found = solved(template._replace(tol=tol, room=room), parameters, x, time)
+        found = solved(template._replace(tol=tol, room=room), parameters, x, time, may_vanish=True)
         return nan_where(~found.is_converged, found.vector)
 
     @partial(solve.defjvp, symbolic_zeros=True)

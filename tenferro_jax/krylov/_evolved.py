@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tenferro_jax._ops.linalg.conventions import namespace, nonzero
-from tenferro_jax.krylov._lanczos import ROOM, ROUNDINGS, Problem, Ritz, Solution, begun, filled
+from tenferro_jax.krylov._lanczos import (
+    ROOM,
+    ROUNDINGS,
+    Krylov,
+    Problem,
+    Ritz,
+    Solution,
+    begun,
+    filled,
+)
 
 # What fraction of the remaining time a step may take.
 _FRACTIONS = 2.0 ** -np.arange(0, 20, 0.5)[::-1]
@@ -62,7 +71,21 @@ def _trials(problem: Problem, ritz: Ritz, time: Any, left: Any) -> _Trials:
     )
 
 
-def _advanced(problem: Problem, time: Any, state: _Evolution) -> _Evolution:
+def _hidden_edge(problem: Problem, time: Any, krylov: Krylov, ritz: Ritz) -> Any:
+    """The edge of the states in a remainder that was so small that it ended the basis."""
+    none = ritz.scale.dtype.type(-np.inf)
+    if problem.tol is None:  # it may take no more products
+        return none
+
+    def found(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        rest = begun(problem, krylov.basis.vector(ritz.size))
+        return ~state[0], _exponents(filled(problem, rest, lambda _: np.False_)[1], time)[1]
+
+    has_rest = ritz.is_invariant & ritz.couplings.any() & (ritz.size < problem.start.size)
+    return problem.repeat(lambda x: x[0], found, (has_rest & (time.real != 0), none))[1]
+
+
+def _advanced(problem: Problem, time: Any, floor: float, state: _Evolution) -> _Evolution:
     def is_enough(ritz: Ritz) -> Any:
         is_harmless = _most_gain(ritz, state.left * time) <= _HARMLESS_GAIN
         return _trials(problem, ritz, time, state.left).will_do[-1] & is_harmless
@@ -76,7 +99,10 @@ def _advanced(problem: Problem, time: Any, state: _Evolution) -> _Evolution:
     root = xp.exp(share * edge / 2)  # whose square may overflow where the result does not
     weights = ritz.weights @ parts * root * ritz.length * root
     error = xp.where(np.arange(len(_FRACTIONS)) <= chosen, trials.errors, 0).max()
-    is_finite = xp.isfinite(ritz.scale) & (abs(weights).max() <= np.finfo(problem.start.dtype).max)
+    largest = abs(weights).max()
+    if floor:
+        error += xp.where(ritz.length > 0, floor / xp.maximum(largest, floor), 0)
+    is_finite = xp.isfinite(ritz.scale) & (largest <= np.finfo(problem.start.dtype).max)
     error = xp.where(is_finite, state.error + error + abs(share * time) * ritz.skew, np.nan)
     # The skew part is left out, so what it would have done in the whole time must be small too.
     is_hermitian = ritz.skew <= problem.most_skew * ritz.scale
@@ -86,11 +112,12 @@ def _advanced(problem: Problem, time: Any, state: _Evolution) -> _Evolution:
     # A few products neither reach rounding nor find a faint state, which may lie this much further.
     is_brief = problem.tol is None and problem.room < ROOM
     beyond = is_brief * abs(time.real) * abs(ritz.couplings).max()
+    furthest = xp.maximum(edge + beyond, _hidden_edge(problem, time, krylov, ritz))
     return _Evolution(
         krylov.basis.combined(weights),
         state.left - share,
         error,
-        xp.maximum(state.edge, edge + beyond),
+        xp.maximum(state.edge, furthest),
         state.growth + share * edge + xp.log(xp.linalg.norm(parts)),
         is_sound=(chosen >= 0) & xp.isfinite(error) & (trials.will_do[-1] | is_done | ~takes_all),
         is_hermitian=is_hermitian,
@@ -99,16 +126,19 @@ def _advanced(problem: Problem, time: Any, state: _Evolution) -> _Evolution:
 
 
 @np.errstate(all="ignore")
-def evolved(problem: Problem, time: Any) -> Solution:
+def evolved(problem: Problem, time: Any, may_vanish: bool = False) -> Solution:
+    """Unless it `may_vanish`, as a term of a sum may, its error includes what underflows."""
+
     def goes_on(state: _Evolution) -> Any:
         is_sound = state.is_sound & state.is_hermitian
         return (state.left > 0) & is_sound & problem.has_products_left(state.steps)
 
-    real = np.finfo(problem.start.dtype).dtype.type
+    info = np.finfo(problem.start.dtype)
+    real, floor = info.dtype.type, 0 if may_vanish else float(info.tiny) * problem.start.size**0.5
     state = _Evolution(
         problem.start, real(1), real(0), real(-np.inf), real(0), np.True_, np.True_, 0
     )
-    state = problem.repeat(goes_on, lambda x: _advanced(problem, time, x), state)
+    state = problem.repeat(goes_on, lambda x: _advanced(problem, time, floor, x), state)
     xp = namespace(state.error)
     gain = xp.exp(xp.where(state.left == 0, state.edge - state.growth, 0).clip(0))
     error = (state.error + problem.eps) * xp.minimum(gain, 1 / problem.eps)

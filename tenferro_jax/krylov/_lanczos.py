@@ -77,6 +77,7 @@ class Ritz(NamedTuple):
     length: Any  # of the first vector, as it was given
     scale: Any  # an estimate of the map's norm
     skew: Any  # the largest entry of the map less its adjoint
+    size: Any  # the vectors in use
     is_invariant: Any
 
 
@@ -150,6 +151,7 @@ def _ritz(problem: Problem, krylov: Krylov) -> Ritz:
         skew=xp.where(
             may_be_noise | (not problem.is_hermitian), 0, abs(square - adjoint(square)).max()
         ),
+        size=size,
         is_invariant=end <= krylov.size,
     )
 

@@ -60,7 +60,7 @@ def searched(
 
 @np.errstate(all="ignore")
 def lowest(problem: Problem) -> Solution:
-    """The vector's overlap with the start is real and positive."""
+    """The vector's overlap with the start is real and not negative."""
     krylov, ritz, is_done, has_start = searched(problem, _restarted)
     weights = ritz.weights[:, 0]
     if problem.tol is None:

@@ -29,14 +29,15 @@ Matvec = Callable[[Any], Any]
 _MOST_STEPS = min(1000, MOST_PARTIALS - 1)
 _ZERO_START = "start must have a norm that is finite and not zero"
 _FAINT_START = (
-    "a state that is faint in start outgrows it so far that rounding decides the result. Use a "
-    "shorter t, a wider dtype, or a start with more of the state at that edge of the spectrum."
+    "rounding decides the result: it underflows, or a state that is faint in start outgrows it. "
+    "Use a shorter t or a wider dtype. Or shift the map so that the edge of its spectrum is near "
+    "zero, and give start more of the state at that edge."
 )
 
 
 class Eigenpair(NamedTuple):
     value: jax.Array
-    vector: Any  # of norm 1; its overlap with the start is real and positive
+    vector: Any  # of norm 1; its overlap with the start is real and not negative
     residual: jax.Array  # the norm of `matvec(vector) - value * vector`
 
 

@@ -120,7 +120,9 @@ def test_a_faint_lower_state_outgrows_the_start(mode):
     ("a", "start", "t", "message"),
     [
         (np.diag([-1.0, 0, 1]), [1e-20, 1, 1], -60.0, "rounding decides"),
+        (np.diag([-1.0, 0, 1]), [0, 1.0, 0], -60.0, "rounding decides"),
         (np.diag([-1.0, 0, 1]), [1.0, 1, 1], -1000.0, "overflows"),
+        (np.diag([1.0, 2, 3]), [1.0, 1, 1], -1000.0, "underflows"),
         (np.array([[-2e-6j, 1], [1, 0]]), [1.0, 0], -5e5j, "must be Hermitian"),
     ],
 )
@@ -128,6 +130,30 @@ def test_an_exponential_that_cannot_be_right_raises(rng, a, start, t, message):
     turn = np.linalg.qr(random(rng, a.shape, "float64"))[0]
     with pytest.raises((ValueError, FloatingPointError), match=message):
         evolved(turn @ a @ turn.T, turn @ start, t)
+
+
+@pytest.mark.parametrize(
+    ("mode", "runner"),
+    [(lambda f: f, nullcontext), (lambda f: f, eagerly_on_kernels), (jax.jit, nullcontext)],
+    ids=["eager", "kernels", "jit"],
+)
+def test_the_estimate_covers_what_is_below_rounding_or_underflows(mode, runner):
+    @mode
+    def evolve(h, x, t):
+        return krylov.expm_multiply(partial(sparse.tensordot, h, axes=1), x, t)
+
+    for w, start, t, most in (
+        ([0, 1, 2], [1e-15, 1, 0], -20.0, 1e-4),
+        ([0, 1, 2], [1, 1e-15, 0], -500.0, 1e-11),
+        ([0, 1, 2], [0, 1, 0], -500.0, 1e-11),
+        ([1, 1.01, 1.02], [1, 1, 1], -706.0, 1),
+    ):
+        with runner():
+            h = BlockTensor.from_blocks({(0, 0): np.diag(np.float64(w))})
+            found, estimate = evolve(h, BlockTensor.from_blocks({(0,): np.float64(start)}), t)
+            expected = np.exp(t * np.array(w)) * start
+            error = abs(np.asarray(found.data) - expected).max() / expected.max()
+        assert error <= max(estimate, 1e-12) and estimate < most
 
 
 @pytest.mark.parametrize("runner", [nullcontext, eagerly_on_kernels], ids=["eager", "kernels"])
@@ -250,6 +276,35 @@ def test_a_derivative_that_does_not_exist_or_has_not_converged_is_nan(rng):
         return lowest(np.diag([-1.0, -1, 0]), jnp.array([1, x, 1])).vector[1]
 
     assert np.isnan([jax.jacfwd(multiplet)(0.1), jax.grad(by_the_start)(0.3)]).all()
+
+
+@pytest.mark.slow
+def test_a_vectors_derivative_is_right_or_nan_however_little_it_overlaps_the_start(rng):
+    (matrix, _), weights, p = family(rng, "complex128"), random(rng, (12,), "float64"), np.zeros(2)
+    vectors = np.linalg.eigh(matrix(p))[1]
+
+    def loss(solve, p, overlap):
+        start = overlap * vectors[:, 0] + vectors[:, 1:].sum(axis=1)
+        return weights @ abs(solve(matrix(p), start)[1]) ** 2
+
+    found, expected = (
+        jax.jit(jax.grad(partial(loss, lowest))),
+        jax.grad(loss, 1)(dense_lowest, p, 1),
+    )
+    assert_close(np.asarray(found(p, 1e-6)), np.asarray(expected), 1e-8)
+    assert np.isnan([found(p, 1e-13), found(p, 0.0)]).all()
+
+
+@pytest.mark.slow
+def test_a_value_near_zero_has_its_vectors_derivative_from_an_exact_start():
+    ring = 2 * np.eye(12) - np.roll(np.eye(12), 1, 0) - np.roll(np.eye(12), -1, 0)
+
+    def entry(solve, field):
+        a = ring + jnp.diag(1e-10 + field * np.cos(np.arange(12)))
+        return solve(a, np.ones(12))[1][0]
+
+    found, expected = (jax.grad(entry, 1)(x, 0.0) for x in (lowest, dense_lowest))
+    assert found == pytest.approx(float(expected), 1e-10)
 
 
 @pytest.mark.slow
