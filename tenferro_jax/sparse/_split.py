@@ -29,7 +29,7 @@ from tenferro_jax.sparse._pickling import public
 from tenferro_jax.sparse._plan.signs import closing
 from tenferro_jax.sparse._plan.splitting import Cut, bond_matrices
 from tenferro_jax.sparse._run import runner_for
-from tenferro_jax.sparse._run.values import Values
+from tenferro_jax.sparse._run.values import Values, is_concrete
 from tenferro_jax.sparse._symmetry import Charge, Symmetry
 from tenferro_jax.sparse._tensor import BlockTensor, tensor_of
 
@@ -45,6 +45,10 @@ class BlockSplit(NamedTuple):
     right: BlockTensor
     rank: jax.Array
     discarded: jax.Array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A JAX array is stored as NumPy's, since its own pickle names a private function."""
+        return BlockSplit, tuple(np.asarray(x) if is_concrete(x) else x for x in self)
 
 
 def split(

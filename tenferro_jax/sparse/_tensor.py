@@ -70,6 +70,11 @@ class BlockTensor(TensorOperators):
     def __setstate__(self, state: Any) -> None:
         fields = state[1] if isinstance(state, tuple) else state
         data, values, self.structure = fields_of(fields, "data", "values", "structure")
+        if values is not None and jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
+            raise ValueError(
+                f"the pickled block tensor holds {values.dtype}, which JAX would narrow. First "
+                "call jax.config.update('jax_enable_x64', True)."
+            )
         given = conversion.given_values
         self._values = Values(data) if values is None else given("pickle", "data", values)
 

@@ -188,6 +188,21 @@ def test_a_new_pickle_names_only_public_classes_and_holds_no_cache(name):
     assert tensors.describe(Strict(io.BytesIO(stored)).load()) == tensors.describe(x)
 
 
+def test_a_new_pickle_of_a_split_names_nothing_of_jaxs():
+    legs = sparse.structure([sparse.Leg({0: 2}), sparse.Leg({0: 2}, True)])
+    found = sparse.split(
+        "ab->ak,kb", sparse.BlockTensor(np.array([2.0, 0, 0, 1]), legs), max_rank=1
+    )
+    assert b"jax._src" not in (stored := pickle.dumps(found))
+    assert (pickle.loads(stored).rank, pickle.loads(stored).discarded) == (1, found.discarded)
+
+
+def test_a_pickle_that_jax_would_narrow_is_refused():
+    stored = pickle.dumps(sparse.BlockTensor.from_blocks({(0,): np.array([1e100])}))
+    with jax.enable_x64(False), pytest.raises(ValueError, match=r"float64.*jax_enable_x64"):
+        pickle.loads(stored)
+
+
 def test_a_pickle_of_a_later_format_is_refused():
     with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
         sparse.Leg({0: 1}).__setstate__({"version": 2})
