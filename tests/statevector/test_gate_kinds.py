@@ -185,6 +185,24 @@ def test_a_complex_angle_gives_the_right_state_and_a_gradient_of_nan(run, rng, g
     assert all(np.isnan(x).all() for x in jax.tree.leaves(by_gate))
 
 
+@pytest.mark.parametrize("term", ["Z0", "Z0 Z2 Z3"])
+def test_imaginary_time_keeps_the_digits_of_what_it_damps(run, term):
+    def amplitude(state, time):
+        gates = [Rotations([term], 2j * time), Rotations(["Y1"], np.float32([200]))]
+        return apply_gates(state, gates, [None, None])[8].real
+
+    state, time = np.eye(16, dtype="complex64")[8], np.float32([10])
+    value, slope = run(jax.value_and_grad(amplitude, 1), state, time)
+    assert [value, -slope[0]] == pytest.approx([np.exp(-10) * np.cos(100)] * 2, 1e-5)
+
+
+def test_a_cost_of_large_integers_does_not_wrap_round():
+    cost = np.arange(64) << 28
+    with jax.enable_x64(False):
+        found = apply_gates(np.ones(64, "float32"), [Phase(cost, 2.0**-30)], [range(6)])
+    assert_near(np.asarray(found), np.exp(-0.25j * np.arange(64)), 1e-5)
+
+
 def launches(fn, *args):
     """Of the gate kernels: the equation and its plan's kernel."""
     return [
@@ -298,7 +316,7 @@ def test_gradients_by_shared_gates_over_several_passes(rng, per_example):
         (Phase(np.ones(4), 1), [0], ValueError, r"its cost must have the shape \(2,\)"),
         (Phase(np.ones(2, complex), 1), [0], TypeError, "cost must be real"),
         (Phase(np.ones(2), np.ones(2)), [0], ValueError, "angle must be a scalar"),
-        (X, None, TypeError, r"wires\[0\] must be"),
+        (X, None, TypeError, "only a bare Rotations takes"),
     ],
 )
 def test_bad_gates_are_named(gate, wires, error, message):

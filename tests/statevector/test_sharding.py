@@ -134,6 +134,43 @@ def test_a_sharded_state_is_read_without_gathering_it(rng, layout):
     assert (np.asarray(program(0 * given)[4]) == -1).all()
 
 
+def test_gates_that_only_read_sharded_wires_cause_no_traffic(rng):
+    state, (turn,) = random_state(rng, QUBITS), random_circuit(rng, 1, [1])[0]
+    signs, rotation = np.array([1, 1, 1, -1.0]), sv.Rotations(["Z1 X5", "Z2"], np.ones(2))
+    gates = [sv.Controlled(turn), rotation, signs, turn, signs[2:], turn]
+    wires = [(0, 5), None, (2, 6), 6, 0, 9]
+    given, program = sharded(state), jax.jit(lambda x: sv.apply_gates(x, gates, wires))
+    assert not collectives(program, given)
+    listed = [[x] if isinstance(x, int) else x for x in wires]
+    assert_near(np.asarray(program(given)), with_gates(state, gates, listed))
+
+
+@pytest.mark.parametrize("spec", [P(None, ("x", "y")), P("x")], ids=["costs", "layers"])
+def test_each_layer_may_have_its_own_sharded_cost(rng, spec):
+    state, costs = random_state(rng, QUBITS), rng.normal(size=(4, 2**QUBITS))
+
+    def final(state, costs):
+        return sv.apply_layers(state, lambda x: ([sv.Phase(x, 0.3)], [range(QUBITS)]), costs)
+
+    given = sharded(state), *placed(host_mesh(), [costs], [spec])
+    assert spec[0] or not collectives(final, *given)
+    assert_near(np.asarray(jax.jit(final)(*given)), state * np.exp(-0.3j * costs.sum(0)))
+
+
+@pytest.mark.slow
+def test_an_eager_gradient_on_shards_compiles_once(rng, caplog):
+    def energy(angles):
+        gates = [sv.Rotations(["Y0", "Z0 Y9"], angles)]
+        return sv.expectation(sv.apply_gates(state, gates, [None], unitary=True), ["Z0"]).sum()
+
+    with jax.set_mesh(host_mesh()):
+        state, angles = sharded(random_state(rng, QUBITS)), jnp.ones(2)
+        first = jax.grad(energy)(angles)
+        with jax.log_compiles():
+            assert (np.asarray(jax.grad(energy)(angles)) == np.asarray(first)).all()
+    assert "Compiling" not in caplog.text
+
+
 def test_a_rotation_that_no_shard_can_hold_is_refused():
     rotation = sv.Rotations([" ".join(f"X{wire}" for wire in range(5))], [1.0])
     with pytest.raises(ValueError, match="in 8 shards, a rotation may have at most 4 Xs and Ys"):

@@ -93,7 +93,8 @@ def apply_layers(
         varying = {i: x for i, x in enumerate(listing.arrays) if varies[i]}
         return varying, {i: x for i, x in enumerate(listing.arrays) if not varies[i]}
 
-    stacked, fixed = jax.vmap(arrays_of, out_axes=(0, None))(jax.tree.map(whole, parameters))
+    parameters = jax.tree.map(_with_every_layer, parameters)
+    stacked, fixed = jax.vmap(arrays_of, out_axes=(0, None))(parameters)
     layers = shapes[0][0]
     steps: dict[int | None, int] = {i: x.size // max(layers, 1) for i, x in stacked.items()}
 
@@ -104,6 +105,14 @@ def apply_layers(
 
     gates = [in_layer(number, listed) for number in range(layers) for listed in one_layer]
     return _run(state, [x for _, x in sorted((stacked | fixed).items())], gates, True)
+
+
+def _with_every_layer(parameter: Any) -> Any:
+    """Gathers the first axis alone. The others may be those of a cost as large as the state."""
+    sharding = jax.typeof(parameter).sharding
+    if not any(sharding.spec[:1]):
+        return parameter
+    return jax.reshard(parameter, sharding.update(spec=PartitionSpec(None, *sharding.spec[1:])))
 
 
 def _mapped_by_each_vmap(arrays: list[jax.Array]) -> list[list[bool]]:
@@ -206,10 +215,11 @@ def _apply_here(
 ) -> jax.Array:
     """On the whole state, or on this device's shard."""
     states = as_batch(state)
-    qubits = qubits_of(states) + (shards.qubits if shards else 0)
+    sharded = shards.qubits if shards else 0
+    qubits = qubits_of(states) + sharded
     steps, exponents = [], []
     for run in runs:
-        step, exponent = _prepared(run, arrays, qubits, states.dtype)
+        step, exponent = _prepared(run, arrays, qubits, sharded, states.dtype)
         steps.append(step)
         exponents += exponent
     steps = list(_with_exchanges(steps, shards, qubits)) if shards and steps else steps
@@ -242,7 +252,7 @@ def _with_exchanges(steps: list[Step], shards: Shards, qubits: int) -> Iterator[
 
 
 def _prepared(
-    run: Run, arrays: list[jax.Array], qubits: int, dtype: np.dtype
+    run: Run, arrays: list[jax.Array], qubits: int, sharded: int, dtype: np.dtype
 ) -> tuple[Step, list[jax.Array]]:
     """With the powers of two that are left for the state."""
     phases = {x.cost_array for x in run if x.cost_array is not None}
@@ -260,5 +270,5 @@ def _prepared(
         )
         for gate, array, cost in run
     ]
-    fewer, values, exponents = fused(gates, entries, qubits)
+    fewer, values, exponents = fused(gates, entries, qubits, sharded)
     return (Segment(fewer), values, costs), exponents

@@ -35,13 +35,21 @@ def as_network(states: jax.Array, values: jax.Array, costs: jax.Array, gates: Ga
 
 
 def _rotated(states: jax.Array, values: jax.Array, gate: Gate) -> jax.Array:
-    coefficients = values[:, :2]
-    if gate.kind == Kind.PARITY:
-        even, odd = jnp.unstack(values, axis=1)
-        coefficients = jnp.stack([even + odd, even - odd], 1) / 2
     flips, signs = term_masks(gate, qubits_of(states))
     tables = term_tables([0, flips], [0, signs], qubits_of(states), states.dtype)
-    return weighted_sum(tables, jnp.broadcast_to(coefficients, (len(states), 2)), states)
+
+    def summed(coefficients: Any) -> jax.Array:
+        """Of the identity and the term."""
+        return weighted_sum(tables, jnp.broadcast_to(coefficients, (len(states), 2)), states)
+
+    if gate.kind == Kind.ROTATION:
+        return summed(values[:, :2])
+    even, odd = values[:, :1], values[:, 1:]
+    if gate.is_unitary:
+        return summed(jnp.concatenate([even + odd, even - odd], 1) / 2)
+    # One factor may be lost in the other's rounding, so each scales its own amplitudes.
+    halves = np.array([[0.5, 0.5], [0.5, -0.5]], states.dtype)
+    return even * summed(halves[0]) + odd * summed(halves[1])
 
 
 def _tensor(values: jax.Array, costs: jax.Array, gate: Gate) -> jax.Array:

@@ -90,13 +90,20 @@ class Listing:
         return list(values)
 
     def _wires(self, position: int, wires: Any) -> tuple[int, ...]:
+        if wires is None:
+            raise TypeError(
+                f"{self._op}: wires[{position}] is None, which only a bare Rotations takes. List "
+                "the gate's wires; for a controlled Rotations, its controls."
+            )
         return wire_list(self._op, f"wires[{position}]", wires, self._qubits)
 
     def _number(self, name: str, value: Any) -> int:
-        if id(value) not in self._numbers:
-            self._numbers[id(value)] = value, len(self.arrays)
+        _, number = self._numbers.setdefault(id(value), (value, len(self.arrays)))
+        if number == len(self.arrays):
+            if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+                value = value.astype(float)  # JAX would wrap 64-bit integers round
             self.arrays.append(numeric(self._op, name, value))
-        return self._numbers[id(value)][1]
+        return number
 
     def _records(self, name: str, gate: Any, wires: tuple[int, ...]) -> Iterator[Listed]:
         if isinstance(gate, Controlled):

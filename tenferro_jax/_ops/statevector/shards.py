@@ -48,7 +48,7 @@ class Shards(NamedTuple):
             fn, mesh=self.mesh, in_specs=tuple(specs), out_specs=result, axis_names=names
         )
         with jax.sharding.use_abstract_mesh(self.mesh):
-            return mapped(*operands)
+            return jax.jit(mapped)(*operands)  # or an eager gradient would compile at every call
 
     def number(self) -> jax.Array:
         """Of this device's shard."""

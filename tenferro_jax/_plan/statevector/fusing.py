@@ -20,10 +20,11 @@ class FusedGate(NamedTuple):
     members: list[int]  # positions in the circuit, in the order in which they apply
 
 
-def fuse_gates(gates: Sequence[Gate], qubits: int) -> list[FusedGate]:
+def fuse_gates(gates: Sequence[Gate], qubits: int, sharded: int = 0) -> list[FusedGate]:
     """A phase stays as it is. So does a gate on no wire, on more than two, or on the only one.
 
     A diagonal pair can be merged with others, so a one-wire matrix joins it only as a last resort.
+    A dense pair changes both its wires, so a gate that only reads a sharded wire joins none.
     """
     fused: list[FusedGate] = []
     latest: dict[int, FusedGate] = {}  # on each wire, if it can take more members
@@ -46,13 +47,15 @@ def fuse_gates(gates: Sequence[Gate], qubits: int) -> list[FusedGate]:
         for a, b in zip(lone[::2], lone[1::2], strict=False):
             with_waiting(start_pair(a, b))
         if len(lone) % 2:
-            with_waiting(start_pair(lone[-1], (lone[-1] + 1) % qubits))
+            with_waiting(start_pair(lone[-1], max((lone[-1] + 1) % qubits, sharded)))
 
     def takes(pair: FusedGate, gate: Gate) -> bool:
         return gate.is_diagonal or not all(gates[i].is_diagonal for i in reversed(pair.members))
 
     for position, gate in enumerate(gates):
-        wires, may_fuse = gate.all_wires, gate.kind != Kind.PHASE
+        wires = gate.all_wires
+        only_reads = any(wire < sharded and wire not in gate.mixed for wire in wires)
+        may_fuse = gate.kind != Kind.PHASE and not only_reads
         if may_fuse and len(wires) == 2:
             first, second = map(latest.get, wires)
             pair = first if first and first is second else start_pair(*wires)

@@ -19,11 +19,11 @@ _embedding = lru_cache(maxsize=1024)(embedding)
 
 
 def fused(
-    gates: Sequence[Gate], entries: jax.Array, qubits: int
+    gates: Sequence[Gate], entries: jax.Array, qubits: int, sharded: int
 ) -> tuple[Gates, jax.Array, list[jax.Array]]:
     """Fewer gates, their values, and the powers of two that are left for the state to take."""
     gates, entries = _with_rotations(gates, entries)
-    groups = fuse_gates(gates, qubits)
+    groups = fuse_gates(gates, qubits, sharded)
     pairs = [group for group in groups if group.wires]
     singles, places = laid_out(
         [gates[x.members[0]] for x in groups if not x.wires], 16 * len(pairs)
@@ -94,6 +94,9 @@ def _with_rotations(gates: Sequence[Gate], entries: jax.Array) -> tuple[list[Gat
         gates[i] = gates[i]._replace(start=len(entries) + 4 * row)
     cos, sin = (np.array(x, entries.dtype) for x in (by_cos, by_sin))
     values = jnp.cos(halves).astype(cos.dtype) * cos + jnp.sin(halves).astype(sin.dtype) * sin
+    if halves.dtype.kind == "c":  # cosh and sinh would cancel in a parity's smaller factor
+        is_parity = np.array([[gates[i].kind == Kind.PARITY] for i in rotations])
+        values = jnp.where(is_parity, jnp.exp(halves * (is_parity * sin)), values)
     return gates, jnp.concatenate([entries, values.ravel()])
 
 
