@@ -139,7 +139,7 @@ def _hermitian_tangents(
         """The map less the value, which is positive definite once `v` is lifted."""
         return matvec(x) - value * x + lift * _vdot(v, x) * v
 
-    # The solver's own scale may have seen nothing but the value, which may be near zero.
+    # Near the map's norm. The solver may have seen nothing but the value, which may be near zero.
     probe = _probe(v)
     lift = nonzero(lax.stop_gradient(norm(matvec(probe), 0)[0] / norm(probe, 0)[0]))
     value_dot, solve = _vdot(v, change), partial(_only_solution, _cg)

@@ -147,7 +147,6 @@ def evolved(problem: Problem, time: Any, may_vanish: bool = False) -> Solution:
         None,
         state.vector,
         error,
-        None,
         is_converged & is_determined,
         state.is_hermitian,
         is_determined | (problem.tol is None),

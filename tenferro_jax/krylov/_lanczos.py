@@ -92,7 +92,6 @@ class Solution(NamedTuple):
     value: Any
     vector: Any
     error: Any
-    scale: Any
     is_converged: Any
     is_hermitian: Any
     is_determined: Any  # by the start

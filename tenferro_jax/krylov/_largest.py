@@ -40,7 +40,7 @@ def largest(problem: Problem) -> Solution:
     weights = triangle[:, 1] + 1j * triangle[:, 2] if is_real else triangle[:, 1]
     vector = list(map(small.combined, parts(weights * phase(weights[0]).conj())))
     is_converged = is_done & is_accurate(ritz)
-    return Solution(value, vector, residual_of(ritz), ritz.scale, is_converged, np.True_, has_start)
+    return Solution(value, vector, residual_of(ritz), is_converged, np.True_, has_start)
 
 
 def _restarted(problem: Problem, krylov: Krylov, ritz: Ritz) -> Krylov:

@@ -68,7 +68,7 @@ def lowest(problem: Problem) -> Solution:
     else:
         vector = _turned_towards(problem, krylov.basis.combined(weights))
     error, is_hermitian = residual_of(ritz), _is_hermitian(problem, ritz)
-    return Solution(ritz.values[0], vector, error, ritz.scale, is_done, is_hermitian, has_start)
+    return Solution(ritz.values[0], vector, error, is_done, is_hermitian, has_start)
 
 
 def residual_of(ritz: Ritz) -> Any:

@@ -28,7 +28,7 @@ Matvec = Callable[[Any], Any]
 
 _MOST_STEPS = min(1000, MOST_PARTIALS - 1)
 _ZERO_START = "start must have a norm that is finite and not zero"
-_FAINT_START = (
+_ROUNDING_DECIDES = (
     "rounding decides the result: it underflows, or a state that is faint in start outgrows it. "
     "Use a shorter t or a wider dtype. Or shift the map so that the edge of its spectrum is near "
     "zero, and give start more of the state at that edge."
@@ -129,7 +129,7 @@ def expm_multiply(
         problem = _eager_problem(op, space, matvec, start, steps, tol)
         if not np.isfinite(time := np.asarray(time).item()):
             raise ValueError(f"{op}: t must be finite, got {time}")
-        found = _checked(op, problem, evolved(problem, time), _FAINT_START)
+        found = _checked(op, problem, evolved(problem, time), _ROUNDING_DECIDES)
         return Exponential(space.shaped(found.vector), *_scalars(problem, found.error))
 
     problem, apply, parameters = _traced_problem(op, space, matvec, start, steps, tol, time)

@@ -70,13 +70,11 @@ class BlockTensor(TensorOperators):
     def __setstate__(self, state: Any) -> None:
         fields = state[1] if isinstance(state, tuple) else state
         data, values, self.structure = fields_of(fields, "data", "values", "structure")
-        if values is not None and jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
-            raise ValueError(
-                f"the pickled block tensor holds {values.dtype}, which JAX would narrow. First "
-                "call jax.config.update('jax_enable_x64', True)."
-            )
-        given = conversion.given_values
-        self._values = Values(data) if values is None else given("pickle", "data", values)
+        if values is None:
+            self._values = Values(data)
+        else:
+            conversion.check_stored_dtype("the pickled block tensor", values.dtype)
+            self._values = conversion.given_values("pickle", "data", values)
 
     def __copy__(self) -> Self:
         return self._of(self._values, self.structure)

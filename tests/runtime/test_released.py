@@ -174,13 +174,14 @@ def test_a_pickle_holds_what_its_release_said_and_pickles_again(file):
     assert tensors.describe(pickle.loads(pickle.dumps(thing))) == description
 
 
+class Strict(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert module.startswith("numpy") or (module, name[0] != "_") == (sparse.__name__, True)
+        return super().find_class(module, name)
+
+
 @pytest.mark.parametrize("name", [*tensors.BARE, *tensors.WITH_LEGS])
 def test_a_new_pickle_names_only_public_classes_and_holds_no_cache(name):
-    class Strict(pickle.Unpickler):
-        def find_class(self, module, name):
-            assert module.startswith("numpy") or (module, name[0] != "_") == (sparse.__name__, True)
-            return super().find_class(module, name)
-
     x = tensors.RECIPES[name]()
     size = len(pickle.dumps(x))
     sparse.vdot(x.conj().conj(), x), x.blocks(), x[x.structure.keys[0]], x.data
@@ -188,13 +189,13 @@ def test_a_new_pickle_names_only_public_classes_and_holds_no_cache(name):
     assert tensors.describe(Strict(io.BytesIO(stored)).load()) == tensors.describe(x)
 
 
-def test_a_new_pickle_of_a_split_names_nothing_of_jaxs():
+def test_a_new_pickle_of_a_split_names_only_public_classes():
     legs = sparse.structure([sparse.Leg({0: 2}), sparse.Leg({0: 2}, True)])
     found = sparse.split(
         "ab->ak,kb", sparse.BlockTensor(np.array([2.0, 0, 0, 1]), legs), max_rank=1
     )
-    assert b"jax._src" not in (stored := pickle.dumps(found))
-    assert (pickle.loads(stored).rank, pickle.loads(stored).discarded) == (1, found.discarded)
+    loaded = Strict(io.BytesIO(pickle.dumps(found))).load()
+    assert (loaded.rank, loaded.discarded) == (1, found.discarded)
 
 
 def test_a_pickle_that_jax_would_narrow_is_refused():

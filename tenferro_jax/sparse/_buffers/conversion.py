@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from tenferro_jax._ops.core.arguments import as_array, check_dtype, numeric
 from tenferro_jax._ops.grouped.functions import of_one_dtype
@@ -17,6 +18,18 @@ from tenferro_jax.sparse._run.values import InNumPy, Values, canonical_copy, is_
 from tenferro_jax.sparse._structure import Key, Structure, structure_of_blocks
 
 _ROUNDINGS = 128  # of the largest entry, that a gate made by a dense decomposition may have outside
+
+
+class NarrowingError(ValueError):
+    pass
+
+
+def check_stored_dtype(holder: str, dtype: DTypeLike) -> None:
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise NarrowingError(
+            f"{holder} holds {dtype}, which JAX would narrow. First call "
+            "jax.config.update('jax_enable_x64', True)."
+        )
 
 
 def given_values(op: str, name: str, array: Any) -> Values:

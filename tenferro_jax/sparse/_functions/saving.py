@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from tenferro_jax._plan.tables import Table, distinct_rows
+from tenferro_jax.sparse._buffers.conversion import NarrowingError, check_stored_dtype
 from tenferro_jax.sparse._legs import (
     ChargeRule,
     Leg,
@@ -156,10 +157,6 @@ class _Writer:
         return fields | {"sectors": self.node(list(x.sectors))}
 
 
-class _NarrowingError(ValueError):
-    pass
-
-
 def _read(stream: IO[bytes], name: str) -> Any:
     start = stream.read(len(_ZIP_START))
     stream.seek(-len(start), os.SEEK_CUR)
@@ -176,15 +173,12 @@ def _read(stream: IO[bytes], name: str) -> Any:
             raise ValueError(
                 f"{_LOAD}: {name} was not written by {_SAVE}: it has no format version"
             )
-        reader = _Reader(archive)
+        reader = _Reader(archive, name)
         try:
             if (version := int(reader.member(_VERSION_NAME))) <= _VERSION:
                 return reader.node(json.loads(reader.member(_TREE_NAME).tobytes()))
-        except _NarrowingError as error:
-            raise ValueError(
-                f"{_LOAD}: {name} holds {error}, which JAX would narrow. First call "
-                "jax.config.update('jax_enable_x64', True)."
-            ) from None
+        except NarrowingError as error:
+            raise ValueError(f"{_LOAD}: {error}") from None
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:
@@ -203,8 +197,8 @@ def _require(condition: Any, what: str) -> None:
 class _Reader:
     """It checks all that a kernel would trust."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+    def __init__(self, archive: zipfile.ZipFile, file_name: str) -> None:
+        self._archive, self._file_name = archive, file_name
 
     def member(self, name: str) -> np.ndarray:
         with self._archive.open(f"{name}.npy") as stream:
@@ -244,8 +238,7 @@ class _Reader:
         return array
 
     def _array_for_jax(self, name: str, dtype: str) -> np.ndarray:
-        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-            raise _NarrowingError(dtype)
+        check_stored_dtype(self._file_name, dtype)
         return self._array(name, dtype).astype(dtype, copy=False)
 
     def _positions(self, name: str, axes: tuple[Sectors, ...]) -> Table:
