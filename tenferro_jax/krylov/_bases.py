@@ -25,6 +25,11 @@ class Basis(Protocol):
 
     def vector(self, position: Any) -> Any: ...
 
+    def entries(self, vector: Any) -> Any:
+        """Of any flat vector, as an array of the kind that `triangle` gives."""
+
+    def of_entries(self, entries: Any) -> Any: ...
+
     def triangle(self, count: Any) -> Any:
         """For `count` vectors. Under a transform it has room for all, and the rest is zero."""
 
@@ -59,6 +64,12 @@ class JaxBasis(NamedTuple):
 
     def vector(self, position: Any) -> jax.Array:
         return jax.lax.dynamic_index_in_dim(self.vectors, position, keepdims=False)
+
+    def entries(self, vector: jax.Array) -> Any:
+        return vector if isinstance(self.columns, jax.core.Tracer) else np.asarray(vector)
+
+    def of_entries(self, entries: Any) -> jax.Array:
+        return jnp.asarray(entries)
 
     def triangle(self, count: Any) -> Any:
         is_traced = isinstance(self.columns, jax.core.Tracer)
@@ -112,6 +123,11 @@ class NumPyBasis:
     def vector(self, position: int) -> np.ndarray:
         return self._vectors[position]
 
+    def entries(self, vector: np.ndarray) -> np.ndarray:
+        return vector
+
+    of_entries = entries
+
     def triangle(self, count: int) -> np.ndarray:
         return self._triangle[:count, :count]
 
@@ -126,7 +142,7 @@ class NumPyBasis:
 
 
 class StreamBasis:
-    """Its overlaps stay on the device until `triangle`, which is the only wait."""
+    """Its overlaps stay on the device until `triangle`. Only that and `entries` wait."""
 
     def __init__(self, stream: DirectStream, like: StreamArray, room: int) -> None:
         self._stream, self._room, self._size, self._dtype = stream, room, like.size, like.dtype
@@ -169,6 +185,12 @@ class StreamBasis:
 
     def vector(self, position: int) -> StreamArray:
         return self._vectors.piece(int(position) * self._size, self._size)
+
+    def entries(self, vector: StreamArray) -> np.ndarray:
+        return self._stream.fetch(vector)
+
+    def of_entries(self, entries: np.ndarray) -> StreamArray:
+        return self._stream.upload(entries)
 
     @np.errstate(all="ignore")
     def triangle(self, count: int) -> np.ndarray:

@@ -71,18 +71,29 @@ def _trials(problem: Problem, ritz: Ritz, time: Any, left: Any) -> _Trials:
     )
 
 
-def _hidden_edge(problem: Problem, time: Any, krylov: Krylov, ritz: Ritz) -> Any:
-    """The edge of the states in a remainder that was so small that it ended the basis."""
-    none = ritz.scale.dtype.type(-np.inf)
-    if problem.tol is None:  # it may take no more products
+def _hidden_edge(problem: Problem, time: Any, krylov: Krylov, ritz: Ritz, is_last: Any) -> Any:
+    """The edge of the states that are below rounding, which the steps may never have seen.
+
+    They lie in the start's faintest entries, or in a remainder so small that it ended the basis.
+    """
+    xp, basis, none = namespace(ritz.values), krylov.basis, ritz.scale.dtype.type(-np.inf)
+    matters = is_last & (time.real != 0)
+    if problem.tol is None or (xp is np and not matters):  # steps alone allow no more products
         return none
+    start, rest = basis.entries(problem.start), basis.entries(basis.vector(ritz.size))
+    has_rest = ritz.is_invariant & ritz.couplings.any() & (ritz.size < start.size)
+    is_faint = abs(start) < problem.eps * abs(start).max()
+    # Signs keep the start's zeros and symmetries. Doubled, they cannot cancel the remainder.
+    hidden = xp.where(is_faint, 2 * xp.sign(start), 0) + xp.where(has_rest, rest, 0)
+
+    def is_enough(ritz: Ritz) -> Any:
+        return _most_gain(ritz, time) <= _HARMLESS_GAIN
 
     def found(state: tuple[Any, Any]) -> tuple[Any, Any]:
-        rest = begun(problem, krylov.basis.vector(ritz.size))
-        return ~state[0], _exponents(filled(problem, rest, lambda _: np.False_)[1], time)[1]
+        own = filled(problem, begun(problem, basis.of_entries(hidden)), is_enough)[1]
+        return ~state[0], _exponents(own, time)[1]
 
-    has_rest = ritz.is_invariant & ritz.couplings.any() & (ritz.size < problem.start.size)
-    return problem.repeat(lambda x: x[0], found, (has_rest & (time.real != 0), none))[1]
+    return problem.repeat(lambda x: x[0], found, (matters & hidden.any(), none))[1]
 
 
 def _advanced(problem: Problem, time: Any, floor: float, state: _Evolution) -> _Evolution:
@@ -112,7 +123,9 @@ def _advanced(problem: Problem, time: Any, floor: float, state: _Evolution) -> _
     # A few products neither reach rounding nor find a faint state, which may lie this much further.
     is_brief = problem.tol is None and problem.room < ROOM
     beyond = is_brief * abs(time.real) * abs(ritz.couplings).max()
-    furthest = xp.maximum(edge + beyond, _hidden_edge(problem, time, krylov, ritz))
+    furthest = xp.maximum(
+        edge + beyond, _hidden_edge(problem, time, krylov, ritz, share == state.left)
+    )
     return _Evolution(
         krylov.basis.combined(weights),
         state.left - share,

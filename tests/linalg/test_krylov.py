@@ -115,6 +115,22 @@ def test_an_exponential_that_cannot_be_right_raises(rng, a, start, t, message):
         evolved(turn @ a @ turn.T, turn @ start, t)
 
 
+@both_modes
+@pytest.mark.parametrize(("dtype", "faint"), [("float64", 1e-100), ("complex64", 1e-25j)])
+def test_a_state_far_below_rounding_is_never_dropped(mode, dtype, faint):
+    w, t = np.r_[0, np.linspace(1, 2, 39)], float(np.log(abs(faint))) - 10
+    a, evolve = np.diag(w).astype(dtype), mode(evolved)
+    for others in 2, 39:  # which span an invariant subspace, or more than a basis holds
+        start = np.r_[faint, np.arange(39) < others].astype(dtype)
+        if evolve is evolved:
+            with pytest.raises(ValueError, match="rounding decides"):
+                evolve(a, start, t)
+        else:
+            assert np.isnan(evolve(a, start, t).vector).all()
+        soon = np.asarray(evolve(a, start, -2.0).vector)
+        assert_close(soon, np.exp(-2 * a.diagonal()) * start, 100 * np.finfo(dtype).eps)
+
+
 @every_runner
 def test_the_estimate_covers_what_is_below_rounding_or_underflows(mode, runner):
     @mode
@@ -124,6 +140,7 @@ def test_the_estimate_covers_what_is_below_rounding_or_underflows(mode, runner):
     for w, start, t, most in (
         ([0, 1, 2], [1e-15, 1, 0], -20.0, 1e-4),
         ([0, 1, 2], [1, 1e-15, 0], -500.0, 1e-11),
+        ([0, 1, 2], [1, 1, 1e-100], -500.0, 1e-11),
         ([0, 1, 2], [0, 1, 0], -500.0, 1e-11),
         ([1, 1.01, 1.02], [1, 1, 1], -706.0, 1),
     ):
